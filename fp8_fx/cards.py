@@ -1,0 +1,62 @@
+"""What the kernels and the cost model need to know about a GPU."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from fp8_fx.schemes import SCHEMES
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    arch: str  # "sm_90" or "gfx942"
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    bandwidth: float  # bytes a second
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 90; 0 on AMD."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89 or self.arch in ("gfx942", "gfx950")
+
+
+# Stands in where there is no GPU: for predictions, and for tiles in Triton's interpreter.
+H100 = Card("NVIDIA H100", "sm_90", 132, 232_448, 3.35e12)
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return H100
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch, shared_memory = found.gcnArchName.split(":")[0], found.shared_memory_per_block
+    else:
+        arch, shared_memory = f"sm_{found.major}{found.minor}", found.shared_memory_per_block_optin
+    # The clock is in kHz, the bus in bits, and memory transfers on both clock edges.
+    bandwidth = found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 * 2
+    return Card(found.name, arch, found.multi_processor_count, shared_memory, bandwidth)
+
+
+def scheme_on(card: Card, scheme: str) -> str:
+    """The scheme that `card` runs when asked for `scheme`."""
+    if card.has_fp8 or not SCHEMES[scheme].quantizes_input:
+        return scheme
+    _warn_once(card)
+    return "weight_only"
+
+
+@functools.cache
+def _warn_once(card: Card) -> None:
+    warnings.warn(
+        f"fp8_fx: {card.name} ({card.arch}) has no FP8 tensor cores, so layers run as "
+        "'weight_only': FP8 weights and unquantized activations.",
+        stacklevel=2,
+    )

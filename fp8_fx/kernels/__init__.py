@@ -1,0 +1,1 @@
+"""Triton kernels, their launchers and the choice of tiles. Nothing else imports Triton."""

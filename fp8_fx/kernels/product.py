@@ -1,0 +1,144 @@
+"""One output tile: where it lies, its main loop, the sum over split K, and its store."""
+
+import triton
+import triton.language as tl
+
+from fp8_fx.kernels.epilogue import activate, halves, scale_and_bias
+from fp8_fx.kernels.flags import TILES
+from fp8_fx.kernels.quantize import address
+from fp8_fx.kernels.steps import rowwise_step, weight_only_step
+
+TILES_AT = tl.constexpr(TILES)
+# Programs that run together cover this many token blocks, and so share weights in L2.
+GROUP = tl.constexpr(16)
+
+
+@triton.jit
+def _pick(options: tl.tuple, which: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    chosen = options[0]
+    for index in tl.static_range(1, COUNT):
+        if which == index:
+            chosen = options[index]
+    return chosen
+
+
+@triton.jit
+def count_columns(widths: tl.tuple, B: tl.constexpr) -> tl.tensor:
+    """How many tiles lie side by side across all outputs."""
+    count = 0
+    for index in tl.static_range(len(widths)):
+        count += tl.cdiv(widths[index], B.channels)
+    return count
+
+
+@triton.jit
+def _locate(tile: tl.tensor, tokens: tl.tensor, widths: tl.tuple, B: tl.constexpr) -> tl.tuple:
+    """The tile's first token, its output, and its first channel in that output."""
+    per_group = GROUP * count_columns(widths, B)
+    first = tile // per_group * GROUP
+    height = tl.minimum(tl.cdiv(tokens, B.tokens) - first, GROUP)
+    column = tile % per_group // height
+    which = 0
+    for index in tl.static_range(len(widths) - 1):
+        count = tl.cdiv(widths[index], B.channels)
+        beyond = (which == index) & (column >= count)
+        column -= tl.where(beyond, count, 0)
+        which += tl.where(beyond, 1, 0)
+    return (first + tile % per_group % height) * B.tokens, which, column * B.channels
+
+
+@triton.jit
+def _load(
+    source: tl.tensor, first: tl.tensor, height: tl.tensor, start: tl.tensor, ROWS: tl.constexpr,
+    B: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if B.tma:
+        return source.load([first, start])
+    else:
+        rows = first + tl.arange(0, ROWS)
+        REACH: tl.constexpr = B.span * B.split_k
+        pointers, inside = address(source, rows, height, start, B.depth, B.step, REACH)
+        return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def _step(x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    if B.scheme == "weight_only":
+        return weight_only_step(x, weight, total, B)
+    else:
+        return rowwise_step(x, weight, total, B)
+
+
+@triton.jit
+def _store(
+    total: tl.tensor, up: tl.tensor, x_scale: tl.tensor, layers: tl.tuple, residual: tl.tensor,
+    row: tl.tensor, which: tl.tensor, channel: tl.tensor, tokens: tl.tensor, B: tl.constexpr,
+) -> None:  # fmt: skip
+    _, scales, biases, outputs, widths = layers
+    width = _pick(widths, which, len(widths))
+    rows = row + tl.arange(0, B.tokens)[:, None]
+    columns = channel + tl.arange(0, total.shape[1])
+    scale = _pick(scales, which, len(widths))
+    y = activate(scale_and_bias(total, x_scale, scale, biases, which, columns, width), B)
+    if B.gated:
+        y *= scale_and_bias(up, x_scale, scales[1], biases, 1, columns, width)
+    offsets = rows.to(tl.int64) * width + columns[None, :]
+    inside = (rows < tokens) & (columns[None, :] < width)
+    if residual is not None:
+        y += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
+    output = _pick(outputs, which, len(widths))
+    if B.tma_store:
+        output.store([row, channel], y.to(output.dtype))
+    else:
+        tl.store(output + offsets, y.to(output.dtype.element_ty), inside)
+
+
+@triton.jit
+def multiply_tile(
+    work: tl.tensor, x: tl.tensor, x_scales: tl.tensor, layers: tl.tuple, residual: tl.tensor,
+    flags: tl.tensor, partials: tl.tensor, tokens: tl.tensor, B: tl.constexpr,
+) -> None:  # fmt: skip
+    weights, _, _, _, widths = layers
+    tile = work // B.split_k
+    row, which, channel = _locate(tile, tokens, widths, B)
+    weight = _pick(weights, which, len(widths))
+    width = _pick(widths, which, len(widths))
+
+    total = tl.full([B.channels, B.tokens] if B.swap else [B.tokens, B.channels], 0, tl.float32)
+    up = total
+    for offset in range(0, B.span, B.step):
+        start = work % B.split_k * B.span + offset
+        inputs = _load(x, row, tokens, start, B.tokens, B)
+        total = _step(inputs, _load(weight, channel, width, start, B.channels, B), total, B)
+        if B.gated:
+            up = _step(inputs, _load(weights[1], channel, width, start, B.channels, B), up, B)
+    if B.swap:
+        total, up = total.T, up.T
+
+    rows = row + tl.arange(0, B.tokens)
+    x_scale = tl.full([B.tokens], B.gain, tl.float32)
+    if x_scales is not None:
+        x_scale *= tl.load(x_scales + rows, rows < tokens, 0.0)
+
+    if B.split_k > 1:
+        # The last part to arrive adds all parts in a fixed order, so results are repeatable.
+        SIZE: tl.constexpr = B.tokens * B.channels
+        cells = tl.arange(0, B.tokens)[:, None] * B.channels + tl.arange(0, B.channels)[None, :]
+        real = rows[:, None] < tokens
+        tl.store(partials + work * SIZE + cells, total, real)
+        tl.debug_barrier()
+        if tl.atomic_add(flags + TILES_AT + tile, 1, sem="acq_rel") == B.split_k - 1:
+            tl.store(flags + TILES_AT + tile, 0)
+            whole = tl.full([B.tokens, B.channels], 0, tl.float32)
+            for part in tl.static_range(tl.constexpr(B.split_k)):
+                at = partials + (tile * B.split_k + part) * SIZE
+                whole += tl.load(at + cells, real, 0.0, cache_modifier=".cg")
+            _store(whole, up, x_scale, layers, residual, row, which, channel, tokens, B)
+    elif B.store_halves:  # Half the staging buffer leaves room for one more pipeline stage.
+        left, right = halves(total)
+        left_up, right_up = halves(up)
+        middle = channel + B.channels // 2
+        _store(left, left_up, x_scale, layers, residual, row, which, channel, tokens, B)
+        _store(right, right_up, x_scale, layers, residual, row, which, middle, tokens, B)
+    else:
+        _store(total, up, x_scale, layers, residual, row, which, channel, tokens, B)

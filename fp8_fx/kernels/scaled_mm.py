@@ -1,0 +1,45 @@
+"""The library path: quantize, then one `torch._scaled_mm` for each weight."""
+
+import torch
+from torch import Tensor
+
+from fp8_fx.cards import Card
+from fp8_fx.kernels.launch import Quantizer
+from fp8_fx.problem import Operands, Problem
+from fp8_fx.torch_internals import scaled_mm
+
+
+class ScaledMM:
+    def __init__(self, problem: Problem, card: Card) -> None:
+        self.problem = problem
+        self.quantize = Quantizer(problem, card)
+
+    @staticmethod
+    def refusal(problem: Problem, card: Card) -> str | None:
+        """Why the library cannot compute this problem with one rounding, if it cannot."""
+        if card.arch == "gfx942":
+            return "this card's library takes only fnuz codes"
+        if problem.activation or problem.gated or problem.residual:
+            return "it has no epilogues"
+        if problem.dtype != torch.bfloat16 or set(problem.biases) - {None, torch.bfloat16}:
+            return "it needs a bf16 output and bias"
+        if any(size % 16 for size in (problem.depth, *problem.widths)):
+            return "it needs sizes that are multiples of 16"
+        return None
+
+    def __call__(self, operands: Operands) -> list[Tensor]:
+        x, codes, scales, biases, x_scale, _ = self.quantize(operands)
+        assert x_scale is not None
+        rows, row_scales = x.view(-1, x.shape[-1]), x_scale.view(-1, 1)
+        return [
+            scaled_mm(
+                rows,
+                weight.T,
+                row_scales,
+                scale.view(1, -1),
+                bias,
+                out_dtype=self.problem.dtype,
+                use_fast_accum=self.problem.setting.fast_accum,
+            ).view(*x.shape[:-1], -1)
+            for weight, scale, bias in zip(codes, scales, biases, strict=True)
+        ]

@@ -1,0 +1,114 @@
+"""Pure functions from a problem and a card to tile shapes."""
+
+import math
+from dataclasses import dataclass, replace
+
+from fp8_fx.cards import Card
+from fp8_fx.problem import Problem
+from fp8_fx.schemes import SCHEMES
+
+DECODE_TOKENS = 2
+MOST_SPLITS = 8
+
+# Time for one tokens × channels tile, relative to the others, as measured on an H100.
+_TILE_TIME = {(64, 64): 5.6, (128, 64): 8.3, (128, 128): 13.0, (128, 256): 23.0}
+
+
+@dataclass(frozen=True)
+class Tile:
+    tokens: int
+    channels: int  # of one weight; a gated tile holds two
+    step: int  # along K
+    warps: int
+    stages: int
+    swap: bool = False  # The weight is the left operand, which needs 64 rows.
+    split_k: int = 1
+    tma: bool = False
+    persistent: bool = False
+    decode: bool = False  # Each program quantizes all tokens for itself.
+
+
+def count_tiles(tokens: int, widths: tuple[int, ...], height: int, channels: int) -> int:
+    return -(-tokens // height) * sum(-(-width // channels) for width in widths)
+
+
+def candidate_tiles(problem: Problem, card: Card) -> list[Tile]:
+    """Tiles worth timing. The first is the default."""
+    if problem.tokens <= 32 or not SCHEMES[problem.setting.scheme].quantizes_input:
+        tiles = _swapped_tiles(problem, card)
+    else:
+        tiles = _upright_tiles(problem, card)
+    return list(dict.fromkeys(_fit(tile, problem, card) for tile in tiles))
+
+
+def _swapped_tiles(problem: Problem, card: Card) -> list[Tile]:
+    """Few tokens are bound by reading the weight: spread that over the card."""
+    quantizes = SCHEMES[problem.setting.scheme].quantizes_input
+    if quantizes:
+        tile = Tile(max(problem.tokens, 16), 64, 256, 4, 5, swap=True)
+    elif problem.tokens <= 64 or problem.input_dtype.itemsize == 4:
+        tile = Tile(min(max(problem.tokens, 16), 64), 64, 128, 4, 4, swap=True)
+    else:
+        tile = Tile(128, 64 if problem.gated else 128, 64, 8, 4, swap=True, tma=True)
+    tile = replace(tile, decode=problem.tokens <= DECODE_TOKENS)
+    count = count_tiles(problem.tokens, problem.output_widths, tile.tokens, tile.channels)
+    # Adding up the parts costs about a microsecond, which only a long K repays.
+    most = 1 if problem.gated else min(card.processors // count, problem.depth // 1024, MOST_SPLITS)
+    splits = [split for split in (8, 4, 2) if split <= most]
+    worthwhile = [split for split in splits if problem.depth - problem.depth // split > 2048]
+    default = replace(tile, split_k=max(worthwhile, default=1) if quantizes else max(splits or [1]))
+    return [
+        default,
+        replace(default, decode=not default.decode and problem.tokens <= 4),
+        replace(default, stages=3),
+        *(replace(tile, split_k=split) for split in [1, *splits[:2]]),
+    ]
+
+
+def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
+    """Rank shapes by how many waves of tiles they need, times the time for one."""
+    weights = 2 if problem.gated else 1
+    # Promoting to fp32 needs a second accumulator, and older MMAs keep operands in registers.
+    roomy = card.capability in range(90, 120) and problem.setting.fast_accum
+    # So do the addresses of single-element loads and stores.
+    aligned = not any(size % 16 for size in (problem.depth, *problem.widths))
+
+    def count(shape: tuple[int, int]) -> int:
+        return count_tiles(problem.tokens, problem.output_widths, shape[0], shape[1] // weights)
+
+    shapes = [shape for shape in _TILE_TIME if (roomy and aligned) or shape[1] < 256]
+    shapes.sort(key=lambda shape: math.ceil(count(shape) / card.processors) * _TILE_TIME[shape])
+    tiles = []
+    for tokens, channels in shapes[:3]:
+        large = channels >= 128 or not roomy
+        tile = Tile(tokens, channels // weights, 128 if large else 256, 8 if large else 4, 6)
+        persistent = count((tokens, channels)) > card.processors
+        tiles.append(replace(tile, tma=True, persistent=persistent))
+    return tiles
+
+
+def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
+    """Drop what the card or the shape cannot do, and keep the pipeline within shared memory."""
+    quantizes = SCHEMES[problem.setting.scheme].quantizes_input
+    tma = tile.tma and card.capability >= 90 and problem.depth % 16 == 0
+    input_size = 1 if quantizes else problem.input_dtype.itemsize
+    row_bytes = tile.tokens * input_size + tile.channels * (2 if problem.gated else 1)
+    # A persistent program stages its output while the next tile's loads are in flight.
+    staging = tile.tokens * min(tile.channels, 128) * problem.dtype.itemsize
+    room = card.shared_memory - 1024 - (staging if tile.persistent or not quantizes else 0)
+    step = min(tile.step, max(1 << (problem.depth - 1).bit_length(), 32))
+    if problem.depth % 16 or input_size == 4:  # Such tiles pass through registers.
+        step = min(step, 32)
+    while 3 * step * row_bytes > room and step > 32:
+        step //= 2
+    stages = min(tile.stages, room // (step * row_bytes)) if card.capability else 2
+    return replace(tile, step=step, stages=stages, tma=tma, persistent=tile.persistent and tma)
+
+
+def quantizer_block(problem: Problem, warps: int, programs: int) -> tuple[int, int]:
+    """The rows and columns that a program quantizes at a time, all held in registers."""
+    # 256 bytes a thread in vector loads; a thread that loads single elements holds fewer.
+    capacity = warps * 32 * (16 if problem.depth % 16 else 256 // problem.input_dtype.itemsize)
+    columns = min(1 << (problem.depth - 1).bit_length(), capacity)
+    rows = 1 << (math.ceil(problem.tokens / programs) - 1).bit_length()
+    return min(rows, capacity // columns, 32), columns

@@ -1,0 +1,59 @@
+"""Corrections that make Triton's CPU interpreter treat narrow floats as a GPU does.
+
+As shipped, it mis-rounds casts whose mantissa carries, and multiplies bf16 bit patterns as
+integers. A correct FP8 kernel then lands several percent off.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+FORMATS = {
+    tl.float32: torch.float32,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e4b8: torch.float8_e4m3fnuz,
+}
+
+
+def recode(data, source, target, rounding=None):
+    """Raw bits of one format to raw bits of another: nearest even, and saturating for FP8."""
+    source, target = FORMATS[source], FORMATS[target]
+    raw = np.frombuffer(np.asarray(data).tobytes(), np.uint8).copy()
+    values = torch.from_numpy(raw).view(source).float()
+    if target.itemsize == 1:
+        limit = torch.finfo(target).max
+        values = values.clamp(-limit, limit)
+    encoded = values.to(target).view(torch.uint8).numpy()
+    return encoded.view(f"u{target.itemsize}").reshape(np.shape(data))
+
+
+def correct():
+    builder = interpreter.InterpreterBuilder
+    dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
+
+    def widened(operand):
+        values = recode(operand.data, operand.dtype.scalar, tl.float32).view(np.float32)
+        return interpreter.TensorHandle(values, tl.float32)
+
+    def index_scalars(tensor, scope):  # NumPy 2.4 refuses int() of a one-element array.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.flat[0]))
+
+    tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8  # Triton 3.6 has no entry for fnuz.
+    interpreter._convert_float = recode
+    interpreter._patch_lang_tensor = index_scalars
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+
+
+def reorder_programs(monkeypatch, seed):
+    """Run each launch's programs in a seeded random order."""
+    builder = interpreter.InterpreterBuilder
+    select = builder.set_grid_idx
+
+    def shuffled(self, x, y, z):
+        select(self, int(np.random.default_rng(seed).permutation(self.grid_dim[0])[x]), y, z)
+
+    monkeypatch.setattr(builder, "set_grid_idx", shuffled)

@@ -1,0 +1,147 @@
+"""The kernels against the reference: on the GPU if there is one, else in the interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fp8_fx import reference
+from fp8_fx.cards import H100, card_of
+from fp8_fx.choice.check import exact_operands, mismatch
+from fp8_fx.choice.select import candidates
+from fp8_fx.kernels import flags, launch
+from fp8_fx.kernels.tiles import candidate_tiles
+from fp8_fx.problem import E4M3, FLOATS, Operands
+from tests.conftest import HAS_GPU
+from tests.helpers import DEVICE, record_launches
+from tests.kernels.cases import CASES, Case
+
+# With so few processors, small problems reach the large persistent tiles.
+CARD = replace(card_of(DEVICE), processors=4)
+BY_NAME = {case.name: case for case in CASES}
+interpreter_only = pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
+
+
+def fused(case, card=CARD):
+    return launch.Fused(case.problem, card, candidate_tiles(case.problem, card)[0])
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_candidate_matches_the_reference(case):
+    operands = exact_operands(case.problem, case.tokens, DEVICE)
+    runners = candidates(case.problem, CARD, "auto")
+    runners.pop("scaled_mm", None)
+    faults = {name: mismatch(case.problem, operands, runner) for name, runner in runners.items()}
+    assert faults == dict.fromkeys(runners)
+
+
+def test_the_cases_reach_every_variant():
+    builds = [
+        launch.Fused(case.problem, replace(H100, processors=4), tile).build
+        for case in CASES
+        for tile in candidate_tiles(case.problem, replace(H100, processors=4))
+    ]
+    assert {build.regime for build in builds} == {"decode", "once", "product"}
+    for switch in ("swap", "tma", "tma_store", "store_halves", "persistent", "gated"):
+        assert {getattr(build, switch) for build in builds} == {True, False}, switch
+    assert {build.split_k for build in builds} >= {1, 2}
+    assert {build.chunk < build.depth for build in builds} == {True, False}
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", ["decode-odd", "few-no-bias", "few-long-odd-rows", "many"])
+@pytest.mark.parametrize("path", [launch.Fused, launch.Split])
+@pytest.mark.parametrize("scale_ub", [None, 3.0])
+def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, scale_ub):
+    if CARD.arch == "sm_89":
+        pytest.skip("this card casts through fp16")
+    case = replace(BY_NAME[name], dtype=dtype, widths=(16,))
+    problem = replace(case.problem, setting=replace(case.problem.setting, scale_ub=scale_ub))
+    x = torch.randn(case.tokens, case.depth) * torch.randn(case.tokens, case.depth).mul(2).exp()
+    x = x.to(DEVICE, dtype)
+    launches = record_launches(monkeypatch)
+    path(problem, CARD, candidate_tiles(problem, CARD)[0])(
+        exact_operands(problem, case.tokens, DEVICE)._replace(x=x)
+    )
+    _, codes, scales, *_ = launches[0].args
+    expected_codes, expected_scales = reference.quantize(x, scale_ub)
+    assert torch.equal(codes.view(torch.uint8), expected_codes.view(torch.uint8))
+    assert torch.equal(scales.flatten(), expected_scales.flatten())
+
+
+@pytest.mark.parametrize("name", ["decode", "few-no-bias", "many", "many-gated-residual"])
+def test_fused_is_one_launch_and_split_is_two(monkeypatch, name):
+    case = BY_NAME[name]
+    operands = exact_operands(case.problem, case.tokens, DEVICE)
+    launches = record_launches(monkeypatch)
+    fused(case)(operands)
+    assert [each.name for each in launches] == ["fp8_linear"]
+    launch.Split(case.problem, CARD, candidate_tiles(case.problem, CARD)[0])(operands)
+    assert [each.name for each in launches[1:]] == ["fp8_quantize", "fp8_linear"]
+
+
+@interpreter_only
+@pytest.mark.parametrize("name", ["few-split-k-siblings", "many", "many-odd"])
+def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
+    from tests.interpreter import reorder_programs
+
+    case, shared = BY_NAME[name], torch.zeros(flags.SIZE, dtype=torch.int32)
+    monkeypatch.setattr(launch, "flags_for", lambda device: shared)
+    operands = exact_operands(case.problem, case.tokens, DEVICE)
+    for seed in range(3):
+        with monkeypatch.context() as patch:
+            reorder_programs(patch, seed)
+            assert mismatch(case.problem, operands, fused(case)) is None
+        side = (seed + 1) % 2
+        assert (shared[0], shared[flags.DONE + side]) == (side, 0)
+        assert not shared[flags.TILES :].any()
+
+
+@interpreter_only
+@pytest.mark.parametrize(
+    "arch, name",
+    [
+        ("sm_80", "weight-only-decode"),
+        ("sm_80", "weight-only-siblings"),
+        ("sm_89", "many-gated-residual"),
+        ("gfx942", "decode-siblings"),
+        ("gfx942", "many"),
+        ("gfx942", "e4m3-input-few"),
+        ("gfx942", "weight-only-gated"),
+    ],
+)
+def test_code_paths_of_other_cards(arch, name):
+    case, card = BY_NAME[name], replace(CARD, arch=arch, shared_memory=65_536)
+    operands = exact_operands(case.problem, case.tokens, DEVICE)
+    assert mismatch(case.problem, operands, fused(case, card)) is None
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "arch, scheme",
+    [(CARD.arch, "weight_only"), ("sm_80", "weight_only"), (CARD.arch, "rowwise"), ("gfx942", "rowwise")],
+)
+def test_every_finite_code_decodes_exactly(arch, scheme, dtype):
+    if HAS_GPU and arch == "gfx942":
+        pytest.skip("needs the interpreter")
+    bits = torch.arange(256, dtype=torch.uint8, device=DEVICE)
+    codes = bits[bits & 0x7F != 0x7F].view(E4M3)[:, None]
+    setting = replace(BY_NAME["decode"].problem.setting, scheme=scheme)
+    case = Case("", 1, 1, (len(codes),), dtype, {"setting": setting, "biases": (None,)})
+    x = torch.full((1, 1), 448.0, dtype=dtype, device=DEVICE)
+    scales = torch.full(codes.shape, 2.0**-4, device=DEVICE)
+    (y,) = fused(case, replace(CARD, arch=arch))(Operands(x, [codes], [scales], [None]))
+    assert torch.equal(y, (codes.float().T * 28).to(dtype))
+
+
+@pytest.mark.parametrize("fault", ["bias", "term"])
+def test_the_check_sees_small_faults(fault):
+    case = BY_NAME["decode"]
+
+    def faulty(operands):
+        x = operands.x.clone()
+        x[:, 300] *= fault != "term"
+        biases = [None] if fault == "bias" else operands.biases
+        return reference.linear(case.problem, operands._replace(x=x, biases=biases))
+
+    assert mismatch(case.problem, exact_operands(case.problem, 2, DEVICE), faulty)
