@@ -22,8 +22,8 @@ from fp8_fx.schemes import SCHEMES, Setting
 _library = torch.library.Library("fp8_fx", "DEF")
 _library.define("quantize(Tensor x, float? scale_ub=None) -> (Tensor, Tensor)")
 _library.define(
-    "linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor? x_scale=None, "
-    "Tensor? residual=None, Tensor?[] weights=[], *, ScalarType? dtype=None, "
+    "linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor?[] weights, "
+    "Tensor? x_scale=None, Tensor? residual=None, *, ScalarType? dtype=None, "
     "str scheme='rowwise', float? scale_ub=None, bool fast_accum=True, str? activation=None, "
     "bool gated=False, str kernel='auto') -> Tensor[]"
 )
@@ -86,8 +86,8 @@ def _empty_outputs(x: Tensor, *arguments: Any) -> list[Tensor]:
 
 def _linear(
     x: Tensor, codes: list[Tensor], scales: list[Tensor], biases: list[Tensor | None],
-    x_scale: Tensor | None = None, residual: Tensor | None = None,
-    weights: Sequence[Tensor | None] = (), *, dtype: torch.dtype | None = None,
+    weights: list[Tensor | None], x_scale: Tensor | None = None, residual: Tensor | None = None,
+    *, dtype: torch.dtype | None = None,
     scheme: str = "rowwise", scale_ub: float | None = None, fast_accum: bool = True,
     activation: str | None = None, gated: bool = False, kernel: str = "auto",
 ) -> list[Tensor]:  # fmt: skip
@@ -109,8 +109,8 @@ def _linear(
         None if residual is None else residual.dtype,
     )
     operands = Operands(x, codes, scales, biases, x_scale, residual)
-    _validate(problem, operands, kernel)
-    differentiable = [x, residual, *biases, *(weights or [None] * len(codes))]
+    _validate(problem, operands, weights, kernel)
+    differentiable = [x, residual, *biases, *weights]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in differentiable):
         constants = [x_scale, *codes, *scales]
         return list(_StraightThrough.apply(problem, kernel, *differentiable, *constants))
@@ -126,7 +126,7 @@ def _run(problem: Problem, kernel: str, operands: Operands) -> list[Tensor]:
     return torch.ops.fp8_fx.launch.default(*dense(operands), describe(problem, kernel))
 
 
-def _validate(problem: Problem, operands: Operands, kernel: str) -> None:
+def _validate(problem: Problem, operands: Operands, weights: Sequence[Any], kernel: str) -> None:
     """Kernels index by the problem's sizes, so a tensor that disagrees must not reach them."""
 
     def require(condition: Any, rule: str) -> None:
@@ -140,7 +140,7 @@ def _validate(problem: Problem, operands: Operands, kernel: str) -> None:
     require(problem.activation in (None, *reference.ACTIVATIONS), "unknown activation")
     require(x.dtype in (*FLOATS, E4M3) and problem.dtype in FLOATS, "unsupported dtype")
     require(1 <= len(widths) <= MAX_SIBLINGS, f"it takes 1 to {MAX_SIBLINGS} weights")
-    require(len(scales) == len(biases) == len(widths), "each weight needs a scale and a bias entry")
+    require(len(scales) == len(biases) == len(weights) == len(widths), "lists must be equally long")
     require(depth and all(widths), "weights must not be empty")
     require(not problem.gated or widths == widths[:1] * 2, "a gate needs two equal weights")
     require((x_scale is None) == (x.dtype != E4M3), "x_scale goes with an e4m3 input")
@@ -220,3 +220,6 @@ _library.impl("launch", _launch, "CompositeExplicitAutograd")
 # `linear` brings the gradient. Falling through saves a boxed call on every launch.
 _library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("fp8_fx::launch", _empty_outputs, lib=_library)
+
+linear = torch.ops.fp8_fx.linear.default
+quantize = torch.ops.fp8_fx.quantize.default

@@ -1,3 +1,238 @@
+"""Every private PyTorch API that the package uses. Each has a test."""
+
+import contextlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
 import torch
+from torch import Tensor, fx, nn
+from torch._dynamo import register_backend
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.source import SyntheticLocalSource
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["compile_lock", "register_backend", "return_and_correct_aliasing", "tree_leaves", "tree_map_only"]
+
 scaled_mm = torch._scaled_mm
 keep_gpu_busy = torch.cuda._sleep
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+outside_tracing = _disable_current_modes
+
+# Noticing writes
+
+is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Make the storage copy-on-write. Returns False for memory that PyTorch does not own.
+
+    The clone is dropped at once, so the next write clears the mark and copies nothing.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Reading Dynamo's graphs
+
+
+def operator_name(target: Any) -> str | None:
+    """The name of an ATen op, or "namespace::name" for a custom one."""
+    if isinstance(target, OpOverload):
+        target = target.overloadpacket
+    if isinstance(target, OpOverloadPacket):
+        return target._qualified_op_name.removeprefix("aten::")
+    return None
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def schema_writes(target: Any) -> bool:
+    """Whether an op declares that it writes to an argument."""
+    if isinstance(target, OpOverloadPacket):
+        return all(schema_writes(getattr(target, each)) for each in target.overloads())
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def is_plain(example: Any) -> bool:
+    """Whether an example value stands for an ordinary dense tensor."""
+    return (
+        isinstance(example, FakeTensor)
+        and example.layout == torch.strided
+        and not example.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(example)
+    )
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A size's value in the call that was traced. Adds no guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def is_static(placeholder: fx.Node) -> bool:
+    """Parameters and buffers: inputs that CUDA graphs read in place."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def make_static(placeholder: fx.Node) -> None:
+    placeholder._dynamo_source = SyntheticLocalSource(placeholder.name)  # type: ignore[attr-defined]
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def source_of(placeholder: fx.Node) -> str:
+    """How the traced frame reaches an input, such as `L['self']._modules['fc']`."""
+    source = placeholder._dynamo_source  # type: ignore[attr-defined]
+    return source.name if source else placeholder.name
+
+
+def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that keeps its static inputs and holds no real tensor."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        copy.meta.pop("grapharg", None)
+        if node.op == "placeholder":
+            copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    result = fx.GraphModule(module, graph)
+    result.meta.update(module.meta)
+    result._param_name_to_source = module._param_name_to_source
+    return result
+
+
+def graph_break(module: fx.GraphModule) -> tuple[str, Any] | None:
+    """The reason and the innermost user frame, if a graph break ended this graph."""
+    why: Any = getattr(module, "compile_subgraph_reason", None)
+    return (why.reason, why.user_stack[-1]) if why and why.graph_break and why.user_stack else None
+
+
+# Finding what was compiled
+
+
+class CompiledCall(NamedTuple):
+    function: Any
+    arguments: list[Any]
+
+
+def compiled_calls() -> Iterator[CompiledCall]:
+    """The `torch.compile`d callables that are running on this thread, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "compile_wrapper":
+            local = frame.f_locals
+            yield CompiledCall(local["fn"], [*local["args"], *local["kwargs"].values()])
+
+
+def replace_backend_options(options: dict[str, Any]) -> None:
+    """Swap the options that `torch.compile` holds for the backend that it is now calling."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is torch._TorchCompileWrapper.__call__.__code__:
+            frame.f_locals["self"].kwargs["options"] = options
+            return
+
+
+def uncompiled(target: Any) -> Any:
+    """The module or function that was given to `torch.compile`."""
+    while True:
+        if isinstance(target, OptimizedModule):
+            target = target._orig_mod
+        elif not isinstance(target, nn.Module) and hasattr(target, "_torchdynamo_orig_callable"):
+            target = target._torchdynamo_orig_callable
+        else:
+            return target
+
+
+def compile_arguments(compiled: Any) -> dict[str, Any] | None:
+    """The keyword arguments that `torch.compile` passes to the backend of its result."""
+    if isinstance(compiled, OptimizedModule):
+        link: Any = compiled.dynamo_ctx.callback
+    elif inspect.isfunction(compiled) and compiled.__code__.co_name == "compile_wrapper":
+        link = inspect.getclosurevars(compiled).nonlocals["self"].callback
+    else:
+        return None
+    while link is not None and not isinstance(link, torch._TorchCompileWrapper):
+        link = getattr(link, "_torchdynamo_orig_backend", None)
+    return None if link is None else link.kwargs
+
+
+def plain_name(name: str) -> str:
+    """A module name without the wrappers that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+# Lowering
+
+
+def inductor_options(mode: str | None) -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options(mode or "default"))
+
+
+def inductor_option_names() -> list[str]:
+    return torch._inductor.list_options()
+
+
+def inductor(module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=options)
+
+
+def as_static_example(tensor: Tensor) -> Tensor:
+    return TracingContext.get().fake_mode.from_tensor(tensor, static_shapes=True)  # type: ignore[union-attr]
+
+
+def fake_mode_of(examples: Sequence[Any]) -> Any:
+    """The mode that Dynamo traced with, which is not the one it leaves for the backend."""
+    with tracing(None):
+        return detect_fake_mode(examples)
+
+
+class LateTracing:
+    """Compiles for a graph after Dynamo has finished with it and has fixed its guards."""
+
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self.examples = examples
+        self.mode = fake_mode_of(examples)
+        self.guarded: int | None = None
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        shapes = self.mode.shape_env
+        if self.guarded is None:
+            self.guarded = len(shapes.guards)
+        frozen, shapes.frozen = shapes.frozen, False
+        try:
+            with tracing(TracingContext(self.mode)):
+                yield
+        finally:
+            shapes.frozen = frozen
+
+    def assumptions(self) -> Callable[[Sequence[Any]], bool] | None:
+        """A test of the graph's inputs for what late compiles assumed about sizes, if anything."""
+        shapes = self.mode.shape_env
+        added = shapes.guards[self.guarded :]
+        if not added:
+            return None
+        # Dynamo passes every free size as an input of its own.
+        at = [i for i, each in enumerate(self.examples) if isinstance(each, torch.SymInt)]
+        symbols = [self.examples[i].node._expr for i in at]
+        return lambda inputs: all(
+            guard.expr.subs({s: inputs[i] for s, i in zip(symbols, at, strict=True)}) == True  # noqa: E712
+            for guard in added
+        )

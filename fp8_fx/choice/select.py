@@ -24,9 +24,13 @@ MARGIN = 1.03
 
 
 class Choice(NamedTuple):
-    kernel: str  # "fused", "split", "scaled_mm" or "reference"
+    name: str  # "fused", "split", "scaled_mm" or "reference", and then any tile
     runner: Runner
     final: bool = True  # False during CUDA-graph capture, where nothing can be checked or timed
+
+    @property
+    def kernel(self) -> str:
+        return self.name.split()[0]
 
 
 def kernel_on(device: torch.device, kernel: str) -> str:
@@ -54,7 +58,7 @@ def choose(problem: Problem, device: torch.device, asked: str) -> Choice:
         return Choice("reference", functools.partial(reference.linear, problem))
     runners = candidates(problem, card, kernel)
     if device.type != "cuda":
-        return _choice(next(iter(runners)), runners)
+        return Choice(*next(iter(runners.items())))
     return choose_on_gpu(problem, device, kernel, runners)
 
 
@@ -99,7 +103,7 @@ def choose_on_gpu(
             "checked or tuned. Call the model once before capturing it.",
             stacklevel=2,
         )
-        return _choice(first, runners)._replace(final=False)
+        return Choice(first, runners[first], final=False)
 
     shape = f"{problem.tokens} × {problem.depth} × {'+'.join(map(str, problem.widths))}"
     # A count that does not fill the last tile checks the masks too.
@@ -133,7 +137,7 @@ def choose_on_gpu(
         best = fastest(times)
         store.save(key, best)
         print(f"{best.split()[0]}, {times[best] * 1e6:.1f} µs", file=sys.stderr)
-    return _choice(best, runners)
+    return Choice(best, runners[best])
 
 
 def fastest(times: dict[str, float]) -> str:
@@ -151,7 +155,3 @@ def _promising(
     }
     limit = 1.4 * min(predicted.values(), default=math.inf)
     return [name for name in names if predicted.get(name, 0) <= limit]
-
-
-def _choice(name: str, runners: dict[str, Runner]) -> Choice:
-    return Choice(name.split()[0], runners[name])

@@ -1,0 +1,77 @@
+"""The ways to run a bf16 module that the benchmark compares. All use Inductor's defaults."""
+
+import copy
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fp8_fx
+from fp8_fx import reference
+
+PEERS = ("torchao", "scaled_mm")
+
+
+class ScaledMMLinear(nn.Module):
+    """What a user would write by hand: Inductor quantizes, and the library multiplies."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        codes, scale = reference.quantize(linear.weight.detach())
+        self.codes, self.scale, self.bias = nn.Buffer(codes), nn.Buffer(scale.T), linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes, scale = reference.quantize(x.reshape(-1, x.shape[-1]))
+        y = torch._scaled_mm(
+            codes, self.codes.T, scale, self.scale, self.bias, None, x.dtype, use_fast_accum=True
+        )
+        return y.view(*x.shape[:-1], -1)
+
+
+def _scaled_mm(module: nn.Module) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, ScaledMMLinear(child))
+        else:
+            _scaled_mm(child)
+
+
+def _torchao(module: nn.Module) -> None:
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    # Left on, it would change Inductor's settings for every contender in the process.
+    config = Float8DynamicActivationFloat8WeightConfig(
+        granularity=PerRow(), set_inductor_config=False
+    )
+    quantize_(module, config)
+
+
+def _ours(**options: Any) -> dict[str, Any]:
+    return {"backend": "fp8_fx", "options": {"strict": True, **options}}
+
+
+# How to convert the weights, and the arguments of torch.compile.
+CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
+    "bf16": (lambda module: None, {}),
+    "torchao": (_torchao, {}),
+    "scaled_mm": (_scaled_mm, {}),
+    "fused": (fp8_fx.quantize_, _ours(kernel="fused")),
+    "auto": (fp8_fx.quantize_, _ours()),
+    "split": (fp8_fx.quantize_, _ours(kernel="split")),
+    "weight_only": (lambda module: fp8_fx.quantize_(module, {"*": "weight_only"}), _ours()),
+}
+
+
+def available(device: torch.device) -> list[str]:
+    has_torchao = device.type == "cuda" and importlib.util.find_spec("torchao")
+    return [name for name in CONTENDERS if name != "torchao" or has_torchao]
+
+
+def prepare(name: str, module: nn.Module) -> nn.Module:
+    convert, arguments = CONTENDERS[name]
+    if name != "bf16":
+        module = copy.deepcopy(module)
+        convert(module)
+    return torch.compile(module, dynamic=False, fullgraph=True, **arguments)

@@ -1,0 +1,124 @@
+"""Combine what the graph allows with what the recipe wants, and put the outcome on record."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, fx, nn
+
+from fp8_fx import torch_internals
+from fp8_fx.backend.naming import Scope
+from fp8_fx.cards import card_of, scheme_on
+from fp8_fx.catalog import Decision
+from fp8_fx.passes import nodes
+from fp8_fx.passes.match import Match, Refusal, Survey
+from fp8_fx.passes.pipeline import Rewritten
+from fp8_fx.records import Layer, Reason
+from fp8_fx.weights.tensor import FP8Weight
+
+
+class Uses:
+    """A survey's findings, by the position of the weight among the graph's inputs."""
+
+    def __init__(self, survey: Survey, inputs: Sequence[fx.Node]) -> None:
+        position = {node: index for index, node in enumerate(inputs)}
+        self.matches: dict[int, list[Match]] = defaultdict(list)
+        for match in survey.matches:
+            self.matches[position[match.source]].append(match)
+        self.refusals = {position[each.source]: each for each in survey.refusals if each.source}
+        self.nameless = [each for each in survey.refusals if each.source is None]
+        self.positions = sorted({*self.matches, *self.refusals})
+
+
+def decide(
+    uses: Uses, weights: Mapping[int, Tensor], scope: Scope, strict: bool
+) -> dict[int, Decision]:
+    decisions = {}
+    for position, weight in weights.items():
+        places = scope.places[position]
+        decision = scope.catalog.decide(weight, places)
+        if isinstance(weight, FP8Weight):  # The original is gone, so no recipe can undo this.
+            key = decision.key if decision.setting == weight.setting else "(quantize_)"
+            decision = Decision(key, weight.setting)
+        elif places[0].path is None and not isinstance(weight, nn.Parameter):
+            why = "the weight is not a parameter or a buffer of the compiled model"
+            decision = decision._replace(setting=None, reason=Reason(why, "Register it as one."))
+        if decision.setting and position in uses.refusals:
+            reason = uses.refusals[position].reason
+            if uses.matches.get(position):
+                decision = decision._replace(reason=reason._replace(why=f"in one use, {reason.why}"))
+            else:
+                decision = decision._replace(setting=None, reason=reason)
+        if strict and decision.selected and decision.reason:
+            raise _strict_error(places[0].layer, decision.reason)
+        decisions[position] = decision
+    if strict and uses.nameless:
+        raise _strict_error(uses.nameless[0].node.name, uses.nameless[0].reason)
+    return decisions
+
+
+def _strict_error(name: str, reason: Reason) -> RuntimeError:
+    return RuntimeError(
+        f"fp8_fx cannot rewrite {name!r}, and strict is on: {reason.why}. {reason.remedy} "
+        "A recipe entry of None accepts it as it is."
+    )
+
+
+def describe(
+    uses: Uses, weights: Mapping[int, Tensor], scope: Scope, decisions: Mapping[int, Decision],
+    rewritten: Rewritten, kernel: str,
+) -> list[Layer]:  # fmt: skip
+    fused = defaultdict(list)
+    for note in rewritten.notes:
+        fused[note.position] += note.fused
+    layers = [_nameless(refusal) for refusal in uses.nameless]
+    for position, weight in weights.items():
+        key, setting, reason, _ = decisions[position]
+        matches = uses.matches.get(position, [])
+        shape = tuple(weight.shape[:: -1 if matches and matches[0].window.transposed else 1])
+        before = weight.numel() * weight.itemsize
+        facts = {
+            "shape": shape,
+            "device": weight.device,
+            "bytes_before": before,
+            "bytes_after": before,
+            "key": key,
+            "reason": reason and reason.why,
+            "remedy": reason and reason.remedy,
+            "flops": sum(_flops(m.node, (m.window.stop - m.window.start, shape[1])) for m in matches)
+            if matches
+            else _flops(uses.refusals[position].node, shape),
+        }
+        if setting:
+            card = card_of(weight.device)
+            scheme = scheme_on(card, setting.scheme)
+            facts |= {
+                "scheme": scheme,
+                "bytes_after": math.prod(shape) + 4 * shape[0],
+                "keeps_original": not isinstance(weight, FP8Weight),
+                "fused": tuple(dict.fromkeys(fused[position])),
+                "kernel": kernel,
+            }
+        for place in scope.places[position]:
+            # A table that is only passed to an opaque op is most likely just looked up there.
+            if matches or place.path is None or not scope.catalog.is_embedding(place):
+                layers.append(Layer(place.layer, **facts))  # type: ignore[arg-type]
+    return layers
+
+
+def _flops(node: fx.Node, shape: tuple[int, ...]) -> int:
+    """At the traced sizes, taking each row of the result to have gone through one matrix."""
+    result = nodes.example(node)
+    result = result[0] if isinstance(result, tuple | list) and result else result
+    if not isinstance(result, Tensor) or result.is_nested:
+        return 0
+    return 2 * math.prod(map(torch_internals.size_hint, [*result.shape[:-1], *shape[-2:]]))
+
+
+def _nameless(refusal: Refusal) -> Layer:
+    weight = nodes.example(nodes.argument(refusal.node, 1, "weight"))
+    shape = tuple(map(torch_internals.size_hint, weight.shape))
+    why, remedy = refusal.reason
+    work = _flops(refusal.node, shape)
+    name = f"<{refusal.node.name}>"
+    return Layer(name, shape, weight.device, 0, 0, reason=why, remedy=remedy, flops=work)

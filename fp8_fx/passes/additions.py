@@ -1,0 +1,58 @@
+"""Fuse the addition of a bias vector or of a residual.
+
+y = fp8_fx.linear(x, ..., [None])[0] + b   ->   y = fp8_fx.linear(x, ..., [b])[0]
+y = r + fp8_fx.linear(x, ...)[0]           ->   y = fp8_fx.linear(x, ..., residual=r)[0]
+"""
+
+from collections.abc import Iterator
+
+from torch import fx
+
+from fp8_fx import torch_internals
+from fp8_fx.passes import calls, nodes
+from fp8_fx.passes.nodes import example
+
+
+def _additions(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[fx.Node], fx.Node, fx.Node]]:
+    stretch = nodes.stretches(graph)
+    for call in calls.calls(graph):
+        links = calls.chain(call)
+        add = calls.sole_consumer(links)
+        other = calls.addend(links, add)
+        if add is not None and other is not None and stretch[call] == stretch[add]:
+            yield call, links, add, other
+
+
+def fuse_biases(graph: fx.Graph) -> None:
+    for call, links, add, bias in _additions(graph):
+        value = example(bias)
+        width = example(add).shape[-1]
+        is_vector = nodes.same_sizes(value.shape, [*[1] * (value.ndim - 1), width])
+        # With one token, an activation shaped [1, 1, N] is better served as a residual.
+        if not is_vector or call.args[3] != [None] or _is_activation(bias):
+            continue
+        if value.ndim > 1:
+            with value.fake_mode:
+                bias = nodes.insert(add, "flatten", bias, value=value.flatten())
+        calls.absorb(call, links, add)
+        call.update_arg(3, [bias])
+        calls.note(call, "bias")
+
+
+def _is_activation(node: fx.Node) -> bool:
+    if example(node).ndim == 1:
+        return False
+    while node.op != "placeholder" and node.all_input_nodes:
+        source = node.all_input_nodes[0]
+        if nodes.storage_of(source) is not nodes.storage_of(node):
+            return True
+        node = source
+    return not torch_internals.is_static(node)
+
+
+def fuse_residuals(graph: fx.Graph) -> None:
+    for call, links, add, residual in _additions(graph):
+        if nodes.same_sizes(example(residual).shape, example(add).shape):
+            calls.absorb(call, links, add)
+            call.update_kwarg("residual", residual)
+            calls.note(call, "residual")

@@ -1,0 +1,112 @@
+"""Calls of the FP8 op in a graph, and the steps that fusions share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from fp8_fx import ops, torch_internals
+from fp8_fx.passes import nodes
+from fp8_fx.passes.nodes import argument, example, name_of
+from fp8_fx.problem import FLOATS
+
+NOTE = "fp8_fx"
+
+
+@dataclass
+class Note:
+    """Kept in a call's metadata, one for each of its weights."""
+
+    position: int  # of the weight among the original graph's inputs
+    fused: list[str] = field(default_factory=list)
+
+
+def calls(graph: fx.Graph) -> list[fx.Node]:
+    found = graph.find_nodes(op="call_function", target=ops.linear)
+    return [call for call in found if NOTE in call.meta]
+
+
+def note(call: fx.Node, *fusions: str) -> None:
+    for each in call.meta[NOTE]:
+        each.fused += fusions
+
+
+def is_bare(call: fx.Node) -> bool:
+    """One weight, and no epilogue beyond the bias."""
+    return len(call.meta[NOTE]) == 1 and not {"activation", "residual"} & set(call.kwargs)
+
+
+def chain(call: fx.Node) -> list[fx.Node]:
+    """A call's only output, followed by the nodes that merely regroup its tokens."""
+    if len(call.users) != 1:
+        return []
+    links = list(call.users)
+    while len(links[-1].users) == 1 and _regroups(user := next(iter(links[-1].users)), links[-1]):
+        links.append(user)
+    return links
+
+
+def _regroups(node: fx.Node, source: fx.Node) -> bool:
+    name, value = name_of(node), example(node)
+    if not (node.args and node.args[0] is source and torch_internals.is_plain(value)):
+        return False
+    if name == "dropout":  # `torch.dropout` calls its flag `train`.
+        training = argument(node, 2, "training", node.kwargs.get("train", True))
+        return training is False or argument(node, 1, "p") == 0
+    return (
+        name in ("view", "reshape", "contiguous")
+        and value.dtype == example(source).dtype
+        and nodes.same_sizes(value.shape[-1:], example(source).shape[-1:])
+    )
+
+
+def sole_consumer(links: list[fx.Node]) -> fx.Node | None:
+    """The one node that sees the value at the end of a chain.
+
+    After `y.add_(b)` Dynamo goes on using `y`, so later users see the sum and do not count.
+    """
+    if not links or not links[-1].users:
+        return None
+    first = min(links[-1].users)
+    overwrites = nodes.is_in_place(first) and first.args[:1] == (links[-1],)
+    return first if len(links[-1].users) == 1 or overwrites else None
+
+
+def addend(links: list[fx.Node], add: fx.Node | None) -> fx.Node | None:
+    """The other operand, if `add` plainly adds a tensor to the end of the chain."""
+    if add is None or name_of(add) not in ("add", "iadd", "add_", "radd"):
+        return None
+    if len(add.args) != 2 or any(pair != ("alpha", 1) for pair in add.kwargs.items()):
+        return None
+    other: Any = add.args[1] if add.args[0] is links[-1] else add.args[0]
+    if other is links[-1] or other in nodes.written(add):
+        return None
+    if not (torch_internals.is_plain(example(other)) and torch_internals.is_plain(example(add))):
+        return None
+    total = example(add)
+    usable = total.dtype in FLOATS and example(other).dtype in FLOATS
+    return other if usable and nodes.same_layout(example(links[-1]), total) else None
+
+
+def absorb(call: fx.Node, links: list[fx.Node], consumer: fx.Node) -> None:
+    """Move a call and its chain to where `consumer` is, and let them stand for it."""
+    for node in (call, *links):
+        consumer.prepend(node)
+    result = example(consumer)
+    if result.dtype != example(links[-1]).dtype:
+        call.update_kwarg("dtype", result.dtype)
+    links[-1].meta["example_value"] = result
+    nodes.replace(consumer, links[-1])
+
+
+def join_weights(call: fx.Node, other: fx.Node) -> None:
+    """Append the weights of `other` to those of `call`."""
+    for position in (1, 2, 3, 4):
+        call.update_arg(position, [*call.args[position], *other.args[position]])  # type: ignore[misc]
+    call.meta[NOTE] = [*call.meta[NOTE], *other.meta[NOTE]]
+
+
+def settings(call: fx.Node) -> tuple[Any, ...]:
+    """Equal for calls that one launch can serve."""
+    shared = {key: value for key, value in call.kwargs.items() if key != "activation"}
+    return call.args[0], *sorted(shared.items(), key=lambda item: item[0])

@@ -1,0 +1,62 @@
+"""The passes in order."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from torch import fx
+
+from fp8_fx import torch_internals
+from fp8_fx.passes.activations import fuse_activations
+from fp8_fx.passes.additions import fuse_biases, fuse_residuals
+from fp8_fx.passes.calls import NOTE, Note, calls
+from fp8_fx.passes.gates import fuse_gates
+from fp8_fx.passes.linears import replace_linears
+from fp8_fx.passes.quantization import expose_quantization
+from fp8_fx.passes.siblings import fuse_siblings
+from fp8_fx.schemes import Setting
+from fp8_fx.weights.packing import Window
+
+# Siblings come before residuals: sharing a launch saves more than fusing LoRA's addition.
+FUSIONS: dict[str, Callable[[fx.Graph], None]] = {
+    "activation": fuse_activations,
+    "gate": fuse_gates,
+    "siblings": fuse_siblings,
+    "residual": fuse_residuals,
+    "quantization": expose_quantization,
+}
+
+
+def fusions_for(kernel: str) -> list[str]:
+    if kernel == "scaled_mm":  # It has no epilogues, so they are left to Inductor.
+        return ["siblings", "quantization"]
+    return [name for name in FUSIONS if name != "quantization" or kernel == "split"]
+
+
+class Rewritten(NamedTuple):
+    module: fx.GraphModule
+    kept: list[int]  # the positions of the original inputs that it takes first
+    windows: list[tuple[int, Window]]  # then the codes and the scale of each of these weights
+    notes: list[Note]
+
+
+def rewrite(
+    original: fx.GraphModule, settings: Mapping[int, Setting], kernel: str, fusions: Collection[str]
+) -> Rewritten:
+    """Rewrite a copy of `original`. `settings` selects weights by their position among inputs."""
+    module = torch_internals.copy_graph(original)
+    graph = module.graph
+    inputs = graph.find_nodes(op="placeholder")
+    windows = replace_linears(module, settings, kernel)
+    fuse_biases(graph)
+    for name, fuse in FUSIONS.items():
+        if name in fusions:
+            fuse(graph)
+    kept = []
+    for position, node in enumerate(inputs):
+        if position in settings and not node.users:
+            graph.erase_node(node)
+        else:
+            kept.append(position)
+    graph.lint()
+    module.recompile()
+    return Rewritten(module, kept, windows, [n for call in calls(graph) for n in call.meta[NOTE]])

@@ -1,0 +1,37 @@
+"""Show quantization to Inductor, which fuses it into the norm or activation before it.
+
+y = fp8_fx.linear(x, ...)   ->   codes, scale = fp8_fx.quantize(x)
+                                 y = fp8_fx.linear(codes, ..., x_scale=scale)
+"""
+
+from typing import Any
+
+from torch import fx
+
+from fp8_fx import ops
+from fp8_fx.cards import card_of
+from fp8_fx.passes import calls, nodes
+from fp8_fx.schemes import SCHEMES
+
+
+def expose_quantization(graph: fx.Graph) -> None:
+    stretch = nodes.stretches(graph)
+    done: dict[Any, list[fx.Node]] = {}
+    for call in calls.calls(graph):
+        x: Any = call.args[0]
+        value, bound = nodes.example(x), call.kwargs.get("scale_ub")
+        # A gradient must reach `x` itself, and Inductor casts to e4m3 only where Triton can.
+        if (
+            not SCHEMES[str(call.kwargs.get("scheme", "rowwise"))].quantizes_input
+            or any(map(nodes.needs_grad, call.users))
+            or card_of(value.device).capability < 89
+        ):
+            continue
+        key = (x, bound, stretch[call])
+        if key not in done:
+            with value.fake_mode:
+                pair = nodes.insert(call, ops.quantize, x, bound, value=ops.quantize(value, bound))
+            done[key] = [nodes.insert_item(call, pair, index) for index in range(2)]
+        call.update_arg(0, done[key][0])
+        call.kwargs = {"dtype": value.dtype, **call.kwargs, "x_scale": done[key][1]}
+        calls.note(call, "quantization")

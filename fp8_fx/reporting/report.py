@@ -1,0 +1,101 @@
+"""The report: records gathered from a model and its parts."""
+
+import dataclasses
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor
+
+from fp8_fx import cost, ops, records, torch_internals
+from fp8_fx.cards import card_of
+from fp8_fx.catalog import Catalog, Place, is_conv1d, join, module_behind
+from fp8_fx.choice.select import kernel_on
+from fp8_fx.records import Graph, GraphBreak, Layer
+from fp8_fx.reporting.text import as_text
+from fp8_fx.weights.tensor import FP8Weight
+
+
+@dataclasses.dataclass(repr=False)
+class Report:
+    layers: dict[str, Layer]
+    graphs: list[Graph]
+
+    @property
+    def graph_breaks(self) -> list[GraphBreak]:
+        return list(dict.fromkeys(each.graph_break for each in self.graphs if each.graph_break))
+
+    def __repr__(self) -> str:
+        return as_text(list(self.layers.values()), len(self.graphs), self.graph_breaks)
+
+
+def gather(compiled: Any) -> Report:
+    if not callable(compiled):
+        raise TypeError("report takes a module or a function that was given to torch.compile.")
+    arguments = torch_internals.compile_arguments(compiled)
+    wanted = None if arguments is None else records.options_key(**arguments)
+    function = torch_internals.uncompiled(compiled)
+    function = getattr(function, "__func__", function)
+    model = module_behind(compiled)
+    if model is None and function in records.model_of_function:
+        model = records.model_of_function[function]()
+    catalog = Catalog({} if model is None else {"": model})
+
+    layers: dict[str, Layer] = {}
+    graphs: dict[Graph, None] = {}
+    # Parts may have been compiled one by one. The whole comes last, so that its records win.
+    for prefix, owner in reversed((catalog.modules or {"": function}).items()):
+        owned = records.ledgers.get(owner, {})
+        key = wanted if wanted and not prefix else next(reversed(owned), "")
+        if key in owned:
+            layers |= {join(prefix, name): layer for name, layer in owned[key].layers.items()}
+            graphs |= dict.fromkeys(owned[key].graphs)
+    for place, weight in catalog.linears():
+        if place.layer not in layers:
+            layers[place.layer] = _unseen(catalog, place, weight)
+
+    order = {name: index for index, name in enumerate(catalog.modules)}
+    names = sorted(layers, key=lambda n: order.get(n, order.get(n.rpartition(".")[0], len(order))))
+    served = _kernels_by_shape()
+    return Report({name: _completed(layers[name], name, served) for name in names}, list(graphs))
+
+
+def _unseen(catalog: Catalog, place: Place, weight: Tensor) -> Layer:
+    shape = tuple(weight.shape[:: -1 if is_conv1d(catalog.modules[place.path]) else 1])
+    size = weight.numel() * weight.itemsize
+    layer = Layer(place.layer, shape, weight.device, size, size)
+    if isinstance(weight, FP8Weight):
+        return dataclasses.replace(
+            layer,
+            scheme=weight.setting.scheme,
+            bytes_after=sum(each.nbytes for each in weight.packed),
+            keeps_original=False,
+        )
+    decision = catalog.decide(weight, catalog.users(weight))
+    why, remedy = decision.reason or (
+        "no compiled graph has used it: it has not run yet, or it ran uncompiled",
+        "Call the compiled model. `generate` on torch.compile(model) runs uncompiled: use "
+        "model.compile(backend='fp8_fx'). TORCH_LOGS=graph_breaks,recompiles shows skipped code.",
+    )
+    return dataclasses.replace(layer, key=decision.key, reason=why, remedy=remedy)
+
+
+def _kernels_by_shape() -> dict[tuple[Any, ...], dict[str, None]]:
+    """The kernels that have served each kind of layer, after checks and tuning."""
+    served: dict[tuple[Any, ...], dict[str, None]] = defaultdict(dict)
+    for (call, _, device), choice in list(ops.choices.items()):
+        problem, asked = ops.parse(call)
+        for width in problem.widths:
+            served[(width, problem.depth), device, asked][choice.kernel] = None
+    return served
+
+
+def _completed(layer: Layer, name: str, served: dict[tuple[Any, ...], dict[str, None]]) -> Layer:
+    if layer.scheme is None:
+        return dataclasses.replace(layer, name=name)
+    asked = layer.kernel or "auto"
+    return dataclasses.replace(
+        layer,
+        name=name,
+        kernel="/".join(served.get((layer.shape, layer.device, asked), [kernel_on(layer.device, asked)])),
+        prediction=cost.predict(card_of(layer.device), layer.scheme, *layer.shape),
+    )
