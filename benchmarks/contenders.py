@@ -1,6 +1,7 @@
 """The ways to run a bf16 module that the benchmark compares. All use Inductor's defaults."""
 
 import copy
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -21,12 +22,16 @@ class ScaledMMLinear(nn.Module):
         super().__init__()
         codes, scale = reference.quantize(linear.weight.detach())
         self.codes, self.scale, self.bias = nn.Buffer(codes), nn.Buffer(scale.T), linear.bias
+        self.one = nn.Buffer(scale.new_ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
         codes, scale = reference.quantize(x.reshape(-1, x.shape[-1]))
-        y = torch._scaled_mm(
-            codes, self.codes.T, scale, self.scale, self.bias, None, x.dtype, use_fast_accum=True
-        )
+        multiply = functools.partial(torch._scaled_mm, codes, self.codes.T, use_fast_accum=True)
+        if len(codes) > 256 or x.shape[-1] <= 8192:
+            y = multiply(scale, self.scale, self.bias, out_dtype=x.dtype)
+        else:  # cuBLAS refuses row scales for few tokens and a long K, so Inductor applies them.
+            y = multiply(self.one, self.one, out_dtype=torch.float32) * scale * self.scale
+            y = (y if self.bias is None else y + self.bias).to(x.dtype)
         return y.view(*x.shape[:-1], -1)
 
 
@@ -60,13 +65,13 @@ CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
     "fused": (fp8_fx.quantize_, _ours(kernel="fused")),
     "auto": (fp8_fx.quantize_, _ours()),
     "split": (fp8_fx.quantize_, _ours(kernel="split")),
-    "weight_only": (lambda module: fp8_fx.quantize_(module, {"*": "weight_only"}), _ours()),
+    "weight_only": (lambda module: fp8_fx.quantize_(module, {"*": "weight_only"}), _ours(kernel="fused")),
 }
 
 
 def available(device: torch.device) -> list[str]:
-    has_torchao = device.type == "cuda" and importlib.util.find_spec("torchao")
-    return [name for name in CONTENDERS if name != "torchao" or has_torchao]
+    missing = [] if importlib.util.find_spec("torchao") else ["torchao"]
+    return [name for name in CONTENDERS if name not in (missing if device.type == "cuda" else PEERS)]
 
 
 def prepare(name: str, module: nn.Module) -> nn.Module:

@@ -10,6 +10,7 @@ import importlib.metadata
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -37,7 +38,7 @@ MODELS = {
     "ViT-L, batch 64": (64, 197, 24),
 }
 # This many blocks are compiled as one graph, which runs repeatedly. Their weights exceed L2.
-GROUP = 4
+GROUP = 2
 ROUNDS = 15
 
 
@@ -84,8 +85,7 @@ def model_cells(model: str, small: bool) -> Iterator[Cell]:
             hidden = compiled(hidden)
         return head(hidden[:, -1])
 
-    names = [name for name in available(DEVICE) if name != "weight_only" or tokens == 1]
-    names = [name for name in names if name != "split" or tokens > 1]
+    names = [name for name in available(DEVICE) if name != "weight_only"]
     yield Cell({"model": model}, 1, {n: functools.partial(run, prepare(n, stack)) for n in names})
 
 
@@ -144,6 +144,8 @@ def _seconds(replay: Callable[[], Any]) -> float:
 def run_job(job: Callable[[], Iterator[Cell]], barrier: Any, lock: Any) -> list[dict[str, Any]]:
     torch._dynamo.config.recompile_limit = 64
     torch._inductor.config.compile_threads = 1
+    if DEVICE.type == "cpu":  # A dry run checks this script, not Inductor.
+        torch.compiler.set_stance("force_eager")
     torch.manual_seed(0)
     try:
         with DEVICE:
@@ -154,12 +156,15 @@ def run_job(job: Callable[[], Iterator[Cell]], barrier: Any, lock: Any) -> list[
         barrier.wait()
     with lock, tempfile.TemporaryDirectory() as os.environ["FP8_FX_CACHE_DIR"]:
         for row, cell in zip(rows, cells, strict=True):
-            ops.choices.clear()  # Tune again, now that the GPU is quiet.
+            for key in [key for key in ops.choices if ops.parse(key[0])[1] == "auto"]:
+                del ops.choices[key]  # Tune again, now that the GPU is quiet.
+            known = set(ops.choices)
             start = time.perf_counter()
             cell.runs["auto"]()
             row["tuning_seconds"] = round(time.perf_counter() - start, 2)
-            row["auto_chose"] = [choice.name for choice in ops.choices.values()]
+            row["auto_chose"] = [each.name for key, each in ops.choices.items() if key not in known]
             row["microseconds"] = median_microseconds(cell)
+            print(json.dumps(row, ensure_ascii=False), file=sys.stderr)
     return rows
 
 

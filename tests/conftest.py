@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from fp8_fx import torch_internals
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton reads this on import.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -22,3 +24,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler(request, monkeypatch, tmp_path):
+    torch.compiler.reset()
+    monkeypatch.setenv("FP8_FX_CACHE_DIR", str(tmp_path / "tunings"))
+    if not request.node.get_closest_marker("inductor"):  # It takes seconds a graph.
+        monkeypatch.setattr(torch_internals, "inductor", lambda module, *_: module.forward)

@@ -1,8 +1,98 @@
 from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.overrides import TorchFunctionMode
+
+import fp8_fx
+from fp8_fx import ops
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def compiled(model, *, dynamic=None, fullgraph=False, **options):
+    return torch.compile(
+        model, backend="fp8_fx", dynamic=dynamic, fullgraph=fullgraph, options=options or None
+    )
+
+
+def rounded(values):
+    """Each row as e4m3 holds it, in float64. Written apart from the package's reference."""
+    values = values.detach().float()
+    amax = values.abs().amax(-1, keepdim=True).clamp(min=2.0**-117)
+    scale = (amax.double() / 448).float()
+    codes = (values * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return codes.double() * scale.double()
+
+
+def fp8_linear(x, weight, bias=None, scheme="rowwise"):
+    y = (rounded(x) if scheme == "rowwise" else x.detach().double()) @ rounded(weight).T
+    return (y if bias is None else y + bias.detach().double()).to(x.dtype)
+
+
+class Simulation(TorchFunctionMode):
+    """Runs an unchanged model with `fp8_linear` for each product, except with `spared` weights."""
+
+    def __init__(self, *spared, scheme="rowwise"):
+        self.spared, self.scheme = spared, scheme
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func is F.linear and not any(args[1] is each for each in self.spared):
+            return fp8_linear(*args, **kwargs, scheme=self.scheme)
+        if func is torch.addmm and not any(args[2] is each for each in self.spared):
+            return fp8_linear(args[1], args[2].T, args[0], self.scheme)
+        return func(*args, **kwargs)
+
+
+def simulate(model, *args, spared=(), scheme="rowwise", **kwargs):
+    with torch.no_grad(), Simulation(*spared, scheme=scheme):
+        return model(*args, **kwargs)
+
+
+def assert_matches(got, expected):
+    """Within rounding, which is far closer than the unquantized result would be."""
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    if got.numel():
+        # FP8 tensor cores keep about 13 bits while they add.
+        noise = 2**-10 if got.is_cuda else 2**-19
+        room = noise * expected.double().abs().amax(-1, keepdim=True)
+        room = room + torch.finfo(got.dtype).eps * expected.double().abs()
+        room = room + torch.finfo(got.dtype).smallest_normal
+        excess = (got.double() - expected.double()).abs() / room
+        assert excess.max() <= 1, f"off by {excess.max():.3g} times the tolerance"
+
+
+class Layer(nn.Module):
+    """A module made of a function of (self, *inputs) and named parts."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if type(part) is torch.Tensor else part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def mlp(*sizes):
+    return nn.Sequential(*(nn.Linear(a, b) for a, b in zip(sizes, sizes[1:], strict=False)))
+
+
+def schemes(fast):
+    return {name: layer.scheme for name, layer in fp8_fx.report(fast).layers.items()}
+
+
+def fp8_calls(fast):
+    graphs = [each.after.graph for each in fp8_fx.report(fast).graphs]
+    return [node for graph in graphs for node in graph.nodes if node.target is ops.linear]
+
+
+def dynamo_graphs():
+    return counters["stats"]["unique_graphs"]
 
 
 def record_launches(monkeypatch):
@@ -19,3 +109,12 @@ def record_launches(monkeypatch):
 
         monkeypatch.setattr(kernel, "run", run)
     return launches
+
+
+def count_packings(monkeypatch):
+    """A list that grows each time a weight is quantized."""
+    from fp8_fx.weights import shadow
+
+    packings, real = [], shadow.pack
+    monkeypatch.setattr(shadow, "pack", lambda *args: packings.append(1) or real(*args))
+    return packings

@@ -71,7 +71,8 @@ def candidates(problem: Problem, card: Card, kernel: str) -> dict[str, Runner]:
     runners: dict[str, Runner] = {f"fused {tile}": Fused(problem, card, tile) for tile in tiles}
     if not SCHEMES[problem.setting.scheme].quantizes_input:
         return runners
-    runners |= {f"split {tile}": Split(problem, card, tile) for tile in tiles[:2]}
+    for tile in list(dict.fromkeys(replace(tile, decode=False) for tile in tiles))[:2]:
+        runners[f"split {tile}"] = Split(problem, card, tile)
     refusal = ScaledMM.refusal(problem, card)
     if refusal is None:
         runners["scaled_mm"] = ScaledMM(problem, card)
@@ -90,6 +91,7 @@ def choose_on_gpu(
     problem: Problem, device: torch.device, kernel: str, runners: dict[str, Runner]
 ) -> Choice:
     from fp8_fx.kernels.launch import BUILD_ERRORS, VERSION
+    from fp8_fx.kernels.scaled_mm import ScaledMM
 
     card = card_of(device)
     key = (card, torch.__version__, VERSION, problem)
@@ -109,6 +111,9 @@ def choose_on_gpu(
     # A count that does not fill the last tile checks the masks too.
     probe = exact_operands(problem, max(problem.tokens - 1, min(problem.tokens, 2)), device)
 
+    exact = functools.partial(reference.linear, problem)
+
+    @functools.cache
     def works(name: str) -> bool:
         try:
             fault = mismatch(problem, probe, runners[name])
@@ -118,6 +123,8 @@ def choose_on_gpu(
             # The library refuses some shapes; that is only news if it was asked for.
             if name == "scaled_mm" and name != first:
                 return False
+            while error.__cause__ is not None:  # Triton wraps the cause once for each call.
+                error = error.__cause__  # type: ignore[assignment]
             fault = f"{type(error).__name__}: {error}"
         if fault:
             message = f"fp8_fx: not using {name} for {shape} on {card.name}: {fault}"
@@ -127,8 +134,8 @@ def choose_on_gpu(
     best = next(filter(works, runners), None)
     if best is None:
         warnings.warn(f"fp8_fx: no kernel works for {shape}; using the reference.", stacklevel=2)
-        return Choice("reference", functools.partial(reference.linear, problem))
-    if kernel == "auto" and best != stored:
+        return Choice("reference", exact)
+    if kernel == "auto" and best != stored and len(runners) > 1:
         print(f"fp8_fx: tuning {shape} ... ", end="", file=sys.stderr, flush=True)
         later = list(runners)[list(runners).index(best) + 1 :]
         rivals = [name for name in _promising(problem, card, later, runners) if works(name)]
@@ -137,7 +144,11 @@ def choose_on_gpu(
         best = fastest(times)
         store.save(key, best)
         print(f"{best.split()[0]}, {times[best] * 1e6:.1f} µs", file=sys.stderr)
-    return Choice(best, runners[best])
+    runner = runners[best]
+    if isinstance(runner, ScaledMM):
+        spare = next((runners[name] for name in runners if name != best and works(name)), exact)
+        runner = runner.backed_by(spare)
+    return Choice(best, runner)
 
 
 def fastest(times: dict[str, float]) -> str:

@@ -32,14 +32,14 @@ def activate(y: tl.tensor, B: tl.constexpr) -> tl.tensor:
 @triton.jit
 def scale_and_bias(
     total: tl.tensor, x_scale: tl.tensor, scales: tl.tensor, biases: tl.tuple, which: tl.tensor,
-    columns: tl.tensor, width: tl.tensor,
+    columns: tl.tensor, width: tl.tensor, B: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Dequantize the product with weight number `which`, and add that weight's bias."""
     inside = columns < width
     scale = x_scale[:, None] * tl.load(scales + columns, inside, 0.0)[None, :]
     # Each bias may be absent or have its own dtype, so they are masked rather than picked.
     bias = tl.zeros(columns.shape, tl.float32)
-    for index in tl.static_range(len(biases)):
+    for index in tl.static_range(tl.constexpr(B.weights)):
         if biases[index] is not None:
             bias += tl.load(biases[index] + columns, inside & (which == index), 0.0).to(tl.float32)
     return total * tl.minimum(scale, FLOAT32_MAX, tl.PropagateNan.ALL) + bias[None, :]

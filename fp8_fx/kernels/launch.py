@@ -38,6 +38,7 @@ class Build(Quantizing):
     """The compile-time constants of `fp8_linear`."""
 
     scheme: str
+    weights: int
     regime: str  # "decode", "once", or "product" where there is nothing to quantize
     tokens: int
     channels: int
@@ -98,11 +99,7 @@ class Fused:
         if problem.input_dtype == E4M3 or not quantizes:
             regime = "product"
         count = count_tiles(problem.tokens, self.widths, tile.tokens, tile.channels) * tile.split_k
-        programs = 1 if tile.decode else min(count, card.processors)
-        quantizing = _quantizing(problem, card, tile.warps, programs)
-        if regime == "decode" and quantizing.rows < problem.tokens:  # All rows make one block.
-            chunk = quantizing.chunk * quantizing.rows // problem.tokens
-            quantizing = replace(quantizing, rows=problem.tokens, chunk=chunk)
+        quantizing = _quantizing(problem, card, tile.warps, min(count, card.processors))
         if quantizes:
             gain = 4.0 if quantizing.fnuz else 1.0
         else:  # Shrunken codes overflow the sum only where the result overflows.
@@ -112,6 +109,7 @@ class Fused:
         self.build = Build(
             **vars(quantizing),
             scheme=problem.setting.scheme,
+            weights=len(problem.widths),
             regime=regime,
             tokens=tile.tokens,
             channels=tile.channels,
@@ -144,8 +142,9 @@ class Fused:
 
         x_codes, flags, partials = x, None, None
         if build.regime != "product":
-            x_codes = torch.empty_like(x, dtype=E4M3)
-            x_scales = x.new_empty(tokens, dtype=torch.float32)
+            rows = works if build.regime == "decode" else tokens
+            x_codes = x.new_empty((rows, build.depth), dtype=E4M3)
+            x_scales = x.new_empty(rows, dtype=torch.float32)
         if build.regime == "once" or build.split_k > 1:
             flags = flags_for(x.device)
         if build.split_k > 1:

@@ -33,8 +33,10 @@ def fp8_linear(
     if B.hopper:
         follow_previous_kernel()
     if B.regime == "decode":
-        # Redoing so few rows is faster than waiting for another program. All write equal bytes.
-        quantize_rows(x, x_codes, x_scales, 0, tokens, B)
+        # Each program quantizes the token into scratch of its own, and so waits for no other.
+        x_tiles += tl.program_id(0).to(tl.int64) * B.depth
+        x_scales += tl.program_id(0)
+        quantize_rows(x, x_tiles, x_scales, 0, tokens, B)
     elif B.regime == "once":
         quantize_once(x, x_codes, x_scales, flags, tokens, B)
     if B.regime != "product":

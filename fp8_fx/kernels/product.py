@@ -79,9 +79,9 @@ def _store(
     rows = row + tl.arange(0, B.tokens)[:, None]
     columns = channel + tl.arange(0, total.shape[1])
     scale = _pick(scales, which, len(widths))
-    y = activate(scale_and_bias(total, x_scale, scale, biases, which, columns, width), B)
+    y = activate(scale_and_bias(total, x_scale, scale, biases, which, columns, width, B), B)
     if B.gated:
-        y *= scale_and_bias(up, x_scale, scales[1], biases, 1, columns, width)
+        y *= scale_and_bias(up, x_scale, scales[1], biases, 1, columns, width, B)
     offsets = rows.to(tl.int64) * width + columns[None, :]
     inside = (rows < tokens) & (columns[None, :] < width)
     if residual is not None:

@@ -1,11 +1,13 @@
 """The library path: quantize, then one `torch._scaled_mm` for each weight."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 from fp8_fx.cards import Card
 from fp8_fx.kernels.launch import Quantizer
-from fp8_fx.problem import Operands, Problem
+from fp8_fx.problem import Operands, Problem, Runner
 from fp8_fx.torch_internals import scaled_mm
 
 
@@ -26,6 +28,20 @@ class ScaledMM:
         if any(size % 16 for size in (problem.depth, *problem.widths)):
             return "it needs sizes that are multiples of 16"
         return None
+
+    def backed_by(self, spare: Runner) -> Runner:
+        """cuBLAS refuses some token counts of a shape whose other counts it accepts."""
+
+        def run(operands: Operands) -> list[Tensor]:
+            try:
+                return self(operands)
+            except RuntimeError as error:
+                if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                    raise
+                warnings.warn("fp8_fx: cuBLAS refused a shape; using Triton for it.", stacklevel=2)
+                return spare(operands)
+
+        return run
 
     def __call__(self, operands: Operands) -> list[Tensor]:
         x, codes, scales, biases, x_scale, _ = self.quantize(operands)

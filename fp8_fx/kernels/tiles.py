@@ -7,8 +7,7 @@ from fp8_fx.cards import Card
 from fp8_fx.problem import Problem
 from fp8_fx.schemes import SCHEMES
 
-DECODE_TOKENS = 2
-MOST_SPLITS = 8
+FEW_TOKENS = 64
 
 # Time for one tokens × channels tile, relative to the others, as measured on an H100.
 _TILE_TIME = {(64, 64): 5.6, (128, 64): 8.3, (128, 128): 13.0, (128, 256): 23.0}
@@ -25,7 +24,7 @@ class Tile:
     split_k: int = 1
     tma: bool = False
     persistent: bool = False
-    decode: bool = False  # Each program quantizes all tokens for itself.
+    decode: bool = False  # Each program quantizes the only token for itself.
 
 
 def count_tiles(tokens: int, widths: tuple[int, ...], height: int, channels: int) -> int:
@@ -34,35 +33,46 @@ def count_tiles(tokens: int, widths: tuple[int, ...], height: int, channels: int
 
 def candidate_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Tiles worth timing. The first is the default."""
-    if problem.tokens <= 32 or not SCHEMES[problem.setting.scheme].quantizes_input:
-        tiles = _swapped_tiles(problem, card)
-    else:
+    if problem.tokens > FEW_TOKENS and SCHEMES[problem.setting.scheme].quantizes_input:
         tiles = _upright_tiles(problem, card)
+    elif problem.tokens > FEW_TOKENS and problem.input_dtype.itemsize == 2:
+        # Weight-only codes are decoded in registers, so they stay the left operand.
+        tiles = [Tile(128, 64 if problem.gated else 128, 64, 8, 4, swap=True, tma=True)]
+    else:
+        tiles = _few_token_tiles(problem, card)
     return list(dict.fromkeys(_fit(tile, problem, card) for tile in tiles))
 
 
-def _swapped_tiles(problem: Problem, card: Card) -> list[Tile]:
-    """Few tokens are bound by reading the weight: spread that over the card."""
+def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
+    """Reading the weight is the limit, so every processor should have many loads in flight."""
     quantizes = SCHEMES[problem.setting.scheme].quantizes_input
-    if quantizes:
-        tile = Tile(max(problem.tokens, 16), 64, 256, 4, 5, swap=True)
-    elif problem.tokens <= 64 or problem.input_dtype.itemsize == 4:
-        tile = Tile(min(max(problem.tokens, 16), 64), 64, 128, 4, 4, swap=True)
-    else:
-        tile = Tile(128, 64 if problem.gated else 128, 64, 8, 4, swap=True, tma=True)
-    tile = replace(tile, decode=problem.tokens <= DECODE_TOKENS)
-    count = count_tiles(problem.tokens, problem.output_widths, tile.tokens, tile.channels)
-    # Adding up the parts costs about a microsecond, which only a long K repays.
-    most = 1 if problem.gated else min(card.processors // count, problem.depth // 1024, MOST_SPLITS)
+    tokens = min(max(problem.tokens, 16), FEW_TOKENS)
+    count = count_tiles(problem.tokens, problem.output_widths, tokens, 64)
+    # A second wave would leave most processors idle, so the programs share them instead.
+    room = card.shared_memory // math.ceil(count / card.processors)
+    step = 256 if quantizes and 4 * 256 * _row_bytes(tokens, 64, problem) <= room else 128
+    stages = min(max(room // (step * _row_bytes(tokens, 64, problem)), 3), 5)
+    tile = Tile(tokens, 64, step, 4, stages, swap=True, tma=tokens == FEW_TOKENS)
+
+    most = 1 if problem.gated else min(card.processors // count, problem.depth // 1024)
     splits = [split for split in (8, 4, 2) if split <= most]
-    worthwhile = [split for split in splits if problem.depth - problem.depth // split > 2048]
-    default = replace(tile, split_k=max(worthwhile, default=1) if quantizes else max(splits or [1]))
+    # Adding up the parts costs about a microsecond, which only a long K repays.
+    repaid = [n for n in splits if not quantizes or problem.depth - problem.depth // n > 2048]
+    may_decode = quantizes and problem.tokens == 1
+    tile = replace(tile, split_k=max(repaid, default=1), decode=may_decode and count <= card.processors)
     return [
-        default,
-        replace(default, decode=not default.decode and problem.tokens <= 4),
-        replace(default, stages=3),
-        *(replace(tile, split_k=split) for split in [1, *splits[:2]]),
+        tile,
+        replace(tile, decode=may_decode and not tile.decode),
+        replace(tile, split_k=1 if repaid else max(splits, default=1)),
+        replace(tile, step=256, stages=5 if tokens < FEW_TOKENS else 3) if step < 256 else tile,
     ]
+
+
+def _row_bytes(tokens: int, channels: int, problem: Problem) -> int:
+    """Shared memory for one element of K, in one pipeline stage."""
+    quantizes = SCHEMES[problem.setting.scheme].quantizes_input
+    input_size = 1 if quantizes else problem.input_dtype.itemsize
+    return tokens * input_size + channels * (2 if problem.gated else 1)
 
 
 def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
@@ -91,13 +101,13 @@ def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
     """Drop what the card or the shape cannot do, and keep the pipeline within shared memory."""
     quantizes = SCHEMES[problem.setting.scheme].quantizes_input
     tma = tile.tma and card.capability >= 90 and problem.depth % 16 == 0
-    input_size = 1 if quantizes else problem.input_dtype.itemsize
-    row_bytes = tile.tokens * input_size + tile.channels * (2 if problem.gated else 1)
+    row_bytes = _row_bytes(tile.tokens, tile.channels, problem)
     # A persistent program stages its output while the next tile's loads are in flight.
     staging = tile.tokens * min(tile.channels, 128) * problem.dtype.itemsize
     room = card.shared_memory - 1024 - (staging if tile.persistent or not quantizes else 0)
     step = min(tile.step, max(1 << (problem.depth - 1).bit_length(), 32))
-    if problem.depth % 16 or input_size == 4:  # Such tiles pass through registers.
+    # Unaligned rows and fp32 products pass through registers.
+    if problem.depth % 16 or (not quantizes and problem.input_dtype.itemsize == 4):
         step = min(step, 32)
     while 3 * step * row_bytes > room and step > 32:
         step //= 2

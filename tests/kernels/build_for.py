@@ -34,14 +34,16 @@ CARDS = {
         Card("MI355X", "gfx950", 256, 163_840, 8e12),
     ]
 }
+BARE_RESIDUAL = {"residual": BF16, "biases": (None,)}
 ROWWISE_CASES = [
-    Case("decode-qkv", 1, 4096, (4096, 1024, 1024)),
+    Case("one-by-one", 1, 1, (1,), F32),
+    Case("decode-qkv", 1, 4096, (4096, 1024, 1024), options={"biases": (BF16, None, F32)}),
     Case("decode-split-k", 1, 14336, (4096,), options={"residual": BF16}),
     Case("few-gated", 16, 4096, (14336, 14336), options=GATE),
     Case("middling-f16", 64, 4096, (4096,), F16),
     Case("prefill-qkv", 4096, 4096, (4096, 1024, 1024)),
     Case("prefill-gated", 4096, 4096, (14336, 14336), options=GATE),
-    Case("prefill-residual", 4096, 14336, (4096,), options={"residual": BF16}),
+    Case("prefill-residual", 4096, 14336, (4096,), options=BARE_RESIDUAL),
     Case("prefill-gelu-f32", 4096, 768, (3072,), F32, {"activation": "gelu"}),
     Case("prefill-precise", 4096, 4096, (4096,), options={"setting": Setting(fast_accum=False)}),
     Case("ragged-width", 512, 768, (50257,)),
@@ -80,8 +82,8 @@ def build(case, card, kernel, built):
         torch.empty(case.tokens, case.depth, dtype=problem.input_dtype),
         [torch.empty(width, case.depth, dtype=E4M3) for width in case.widths],
         [torch.empty(width, 1) for width in case.widths],
-        [torch.empty(width, dtype=case.dtype) for width in case.widths],
-        None,
+        [d and torch.empty(n, dtype=d) for n, d in zip(case.widths, problem.biases, strict=True)],
+        torch.empty(case.tokens, 1) if problem.input_dtype == E4M3 else None,
         problem.residual and torch.empty(case.tokens, case.widths[0], dtype=problem.residual),
     )
     next(iter(candidates(problem, card, kernel).values()))(operands)

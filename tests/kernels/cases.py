@@ -34,9 +34,9 @@ class Case:
 GATE = {"activation": "silu", "gated": True}
 CASES = [
     Case("decode", 1, 512, (128,)),
-    Case("decode-two-tokens-f16", 2, 272, (70,), F16),
+    Case("decode-f16", 1, 272, (70,), F16),
     Case("decode-one-by-one", 1, 1, (1,), F32),
-    Case("decode-odd", 2, 17, (15,), F32),
+    Case("decode-odd", 1, 17, (15,), F32),
     Case("decode-siblings", 1, 256, (128, 48, 80), options={"biases": (BF16, None, F32)}),
     Case("decode-gated", 1, 256, (96, 96), options=GATE),
     Case("decode-split-k", 1, 4352, (80,), options={"residual": BF16}),
@@ -44,6 +44,7 @@ CASES = [
     Case("few-no-bias", 16, 320, (100,), options={"biases": (None,)}),
     Case("few-relu", 31, 96, (64,), F16, {"activation": "relu"}),
     Case("few-long-odd-rows", 3, 2051, (8,), F32),
+    Case("few-tma", 50, 528, (300,)),
     Case("many", 130, 272, (520,)),
     Case("many-odd", 67, 33, (131,), F32),
     Case("many-f16-gelu", 200, 128, (264,), F16, {"activation": "gelu"}),

@@ -65,6 +65,7 @@ def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, scale_ub):
     )
     _, codes, scales, *_ = launches[0].args
     expected_codes, expected_scales = reference.quantize(x, scale_ub)
+    assert len(codes) == len(scales) == case.tokens
     assert torch.equal(codes.view(torch.uint8), expected_codes.view(torch.uint8))
     assert torch.equal(scales.flatten(), expected_scales.flatten())
 
