@@ -8,6 +8,7 @@ import argparse
 import functools
 import importlib.metadata
 import json
+import logging
 import os
 import statistics
 import sys
@@ -155,6 +156,8 @@ def run_job(job: Callable[[], Iterator[Cell]], barrier: Any, lock: Any) -> list[
     finally:
         barrier.wait()
     with lock, tempfile.TemporaryDirectory() as os.environ["FP8_FX_CACHE_DIR"]:
+        logging.getLogger("fp8_fx").setLevel(logging.DEBUG)  # Show each candidate's time.
+        logging.getLogger("fp8_fx").addHandler(logging.StreamHandler())
         for row, cell in zip(rows, cells, strict=True):
             for key in [key for key in ops.choices if ops.parse(key[0])[1] == "auto"]:
                 del ops.choices[key]  # Tune again, now that the GPU is quiet.

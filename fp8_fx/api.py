@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fp8_fx import catalog
+from fp8_fx import catalog, records
 from fp8_fx.backend.compiled import forget_bindings
 from fp8_fx.reporting.report import Report, gather
 from fp8_fx.weights.convert import quantize_in_place, requantize
@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def configure(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
     """Attach a recipe and full names, so that any part compiled later follows them."""
     catalog.attach(model, recipe)
-    forget_bindings()
+    _forget(model)
     return model
 
 
@@ -27,7 +27,7 @@ def quantize_(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
     """
     if recipe is not None:
         catalog.attach(model, recipe)
-    forget_bindings()
+    _forget(model)
     quantize_in_place(catalog.Catalog({"": model}))
     return model
 
@@ -40,3 +40,9 @@ def refresh(model: nn.Module) -> None:
 def report(compiled: Any) -> Report:
     """What has been rewritten so far in a compiled module or function, and what has not."""
     return gather(compiled)
+
+
+def _forget(model: nn.Module) -> None:
+    forget_bindings()
+    for module in model.modules():
+        records.ledgers.pop(module, None)

@@ -174,7 +174,12 @@ class _StraightThrough(torch.autograd.Function):
         ctx.problem, ctx.kernel = problem, kernel
         ctx.residual_shape = None if operands.residual is None else operands.residual.shape
         ctx.save_for_backward(tensors[0], None, *tensors[2:])
-        return tuple(_run(problem, kernel, operands))
+        outputs, count = _run(problem, kernel, operands), len(problem.widths)
+        needs_x, _, *needs = ctx.needs_input_grad[2:]
+        if len(outputs) > 1 and not needs_x:  # A frozen layer stays so beside a trained sibling.
+            frozen = [y for i, y in enumerate(outputs) if not (needs[i] or needs[count + i])]
+            ctx.mark_non_differentiable(*frozen)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -61,11 +61,6 @@ class Ledger:
     layers: dict[str, Layer] = field(default_factory=dict)
     graphs: list[Graph] = field(default_factory=list)
 
-    def add(self, graph: Graph, layers: list[Layer]) -> None:
-        if graph not in self.graphs:
-            self.graphs.append(graph)
-        self.layers |= {layer.name: layer for layer in layers}
-
 
 # By module or function, then by options. The options used last come last.
 ledgers: weakref.WeakKeyDictionary[Any, dict[str, Ledger]] = weakref.WeakKeyDictionary()
@@ -73,7 +68,21 @@ ledgers: weakref.WeakKeyDictionary[Any, dict[str, Ledger]] = weakref.WeakKeyDict
 model_of_function: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
-def open_ledger(owner: Any, options: str) -> Ledger:
+def add(
+    owner: Any, modules: Mapping[str, Any], options: str, graph: Graph, layers: list[Layer]
+) -> None:
+    ledger = _open(owner, options)
+    if graph not in ledger.graphs:
+        ledger.graphs.append(graph)
+    for layer in layers:
+        ledger.layers[layer.name] = layer
+        # Its own module gets a copy, for reports on any other model that contains it.
+        path, _, attribute = (layer.name, "", "") if layer.name in modules else layer.name.rpartition(".")
+        if path in modules:
+            _open(modules[path], options).layers[attribute] = layer
+
+
+def _open(owner: Any, options: str) -> Ledger:
     owned = ledgers.setdefault(owner, {})
     owned[options] = owned.pop(options, None) or Ledger()
     return owned[options]

@@ -52,13 +52,16 @@ def simulate(model, *args, spared=(), scheme="rowwise", **kwargs):
         return model(*args, **kwargs)
 
 
-def assert_matches(got, expected):
-    """Within rounding, which is far closer than the unquantized result would be."""
+def assert_matches(got, expected, size=None):
+    """Within rounding, which is far closer than the unquantized result would be.
+
+    Rounding goes with the `size` of the sums, for which a row's largest output stands by default.
+    """
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     if got.numel():
         # FP8 tensor cores keep about 13 bits while they add.
         noise = 2**-10 if got.is_cuda else 2**-19
-        room = noise * expected.double().abs().amax(-1, keepdim=True)
+        room = noise * (expected.double().abs().amax(-1, keepdim=True) if size is None else size)
         room = room + torch.finfo(got.dtype).eps * expected.double().abs()
         room = room + torch.finfo(got.dtype).smallest_normal
         excess = (got.double() - expected.double()).abs() / room

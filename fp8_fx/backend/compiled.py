@@ -143,9 +143,8 @@ class CompiledGraph:
                 variant = self._compile(rewritten, inputs if tracing else None, packed)
                 self.variants[tuple(settings.items())] = variant
 
-        ledger = records.open_ledger(scope.owner, self.options_key)
         layers = describe(self.uses, weights, scope, decisions, rewritten, self.options.kernel)
-        ledger.add(variant.record, layers)
+        records.add(scope.owner, scope.catalog.modules, self.options_key, variant.record, layers)
 
         key = tuple(map(id, self.pick_weights(inputs)))
         owners = [scope.catalog.modules.get(p.path) for each in scope.places.values() for p in each]

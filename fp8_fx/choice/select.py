@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 import math
 import sys
 import warnings
@@ -21,6 +22,7 @@ from fp8_fx.schemes import SCHEMES
 
 # Another kernel must beat the fused one by more than the noise of a timing.
 MARGIN = 1.03
+_log = logging.getLogger("fp8_fx")
 
 
 class Choice(NamedTuple):
@@ -141,6 +143,8 @@ def choose_on_gpu(
         rivals = [name for name in _promising(problem, card, later, runners) if works(name)]
         operands = exact_operands(problem, problem.tokens, device)
         times = time_runners({name: runners[name] for name in [best, *rivals]}, operands)
+        for name, seconds in times.items():
+            _log.debug("%s: %s takes %.1f µs", shape, name, seconds * 1e6)
         best = fastest(times)
         store.save(key, best)
         print(f"{best.split()[0]}, {times[best] * 1e6:.1f} µs", file=sys.stderr)

@@ -42,7 +42,10 @@ def scale_and_bias(
     for index in tl.static_range(tl.constexpr(B.weights)):
         if biases[index] is not None:
             bias += tl.load(biases[index] + columns, inside & (which == index), 0.0).to(tl.float32)
-    return total * tl.minimum(scale, FLOAT32_MAX, tl.PropagateNan.ALL) + bias[None, :]
+    y = total * tl.minimum(scale, FLOAT32_MAX, tl.PropagateNan.ALL)
+    if B.gain != 1:
+        y *= B.gain
+    return y + bias[None, :]
 
 
 @triton.jit

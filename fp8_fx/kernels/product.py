@@ -116,9 +116,10 @@ def multiply_tile(
         total, up = total.T, up.T
 
     rows = row + tl.arange(0, B.tokens)
-    x_scale = tl.full([B.tokens], B.gain, tl.float32)
-    if x_scales is not None:
-        x_scale *= tl.load(x_scales + rows, rows < tokens, 0.0)
+    if x_scales is None:
+        x_scale = tl.full([B.tokens], 1, tl.float32)
+    else:
+        x_scale = tl.load(x_scales + rows, rows < tokens, 0.0)
 
     if B.split_k > 1:
         # The last part to arrive adds all parts in a fixed order, so results are repeatable.

@@ -26,6 +26,12 @@ class Tile:
     persistent: bool = False
     decode: bool = False  # Each program quantizes the only token for itself.
 
+    def __str__(self) -> str:
+        switches = [name for name, value in vars(self).items() if value is True]
+        shape = f"{self.tokens}×{self.channels}×{self.step}"
+        sizes = f"warps={self.warps} stages={self.stages} split_k={self.split_k}"
+        return " ".join([shape, sizes, *switches])
+
 
 def count_tiles(tokens: int, widths: tuple[int, ...], height: int, channels: int) -> int:
     return -(-tokens // height) * sum(-(-width // channels) for width in widths)
@@ -86,7 +92,8 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
     def count(shape: tuple[int, int]) -> int:
         return count_tiles(problem.tokens, problem.output_widths, shape[0], shape[1] // weights)
 
-    shapes = [shape for shape in _TILE_TIME if (roomy and aligned) or shape[1] < 256]
+    widest = 64 << (roomy + aligned)
+    shapes = [shape for shape in _TILE_TIME if shape[1] <= widest]
     shapes.sort(key=lambda shape: math.ceil(count(shape) / card.processors) * _TILE_TIME[shape])
     tiles = []
     for tokens, channels in shapes[:3]:
@@ -100,11 +107,12 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
 def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
     """Drop what the card or the shape cannot do, and keep the pipeline within shared memory."""
     quantizes = SCHEMES[problem.setting.scheme].quantizes_input
-    tma = tile.tma and card.capability >= 90 and problem.depth % 16 == 0
+    # On sm_120, Triton 3.6 makes each TMA load spill to local memory.
+    tma = tile.tma and card.capability in range(90, 120) and problem.depth % 16 == 0
     row_bytes = _row_bytes(tile.tokens, tile.channels, problem)
     # A persistent program stages its output while the next tile's loads are in flight.
     staging = tile.tokens * min(tile.channels, 128) * problem.dtype.itemsize
-    room = card.shared_memory - 1024 - (staging if tile.persistent or not quantizes else 0)
+    room = card.shared_memory - 1024 - (staging if tile.persistent and tma else 0)
     step = min(tile.step, max(1 << (problem.depth - 1).bit_length(), 32))
     # Unaligned rows and fp32 products pass through registers.
     if problem.depth % 16 or (not quantizes and problem.input_dtype.itemsize == 4):

@@ -55,18 +55,28 @@ def open_attention(graph: fx.Graph) -> None:
                     graph.erase_node(added)
 
 
+def _fixed_example(node: fx.Node) -> Any:
+    """Under `dynamic=True` even the dropout rate is symbolic. Reading it guards on its value."""
+    value = nodes.example(node)
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    if isinstance(value, torch.SymBool):
+        return bool(value)
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
 def _spell_out(node: fx.Node, recorder: _Recorder) -> None:
-    inputs = [nodes.example(each) for each in node.all_input_nodes]
+    inputs = [v for v in map(nodes.example, node.all_input_nodes) if isinstance(v, Tensor)]
     expected = nodes.example(node)
     single = isinstance(expected, Tensor)
     unpacked = single or all(user.target is operator.getitem for user in node.users)
-    if not unpacked or not all(isinstance(each, Tensor) for each in inputs):
+    if not unpacked:
         raise Unsupported
     first = expected if single else expected[0]
     # The graph may have switched autocast or autograd by the time it gets here.
     casts = any(each.dtype != first.dtype for each in inputs if each.is_floating_point())
     casts = casts and first.dtype.itemsize == 2
-    args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.example)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _fixed_example)
     with (
         torch_internals.fake_mode_of(inputs),
         torch.autocast(first.device.type, first.dtype if casts else None, casts, False),

@@ -45,7 +45,9 @@ def gather(compiled: Any) -> Report:
     # Parts may have been compiled one by one. The whole comes last, so that its records win.
     for prefix, owner in reversed((catalog.modules or {"": function}).items()):
         owned = records.ledgers.get(owner, {})
-        key = wanted if wanted and not prefix else next(reversed(owned), "")
+        key = next(reversed(owned), "")
+        if wanted in owned or (wanted and owned and not (prefix and owned[key].graphs)):
+            key = wanted or key
         if key in owned:
             layers |= {join(prefix, name): layer for name, layer in owned[key].layers.items()}
             graphs |= dict.fromkeys(owned[key].graphs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8_fx import attention, ops, reference, torch_internals
-from fp8_fx.problem import FLOATS
+from fp8_fx.problem import E4M3, FLOATS
 from fp8_fx.schemes import Setting
 from fp8_fx.torch_internals import return_and_correct_aliasing, tree_leaves, tree_map_only
 from fp8_fx.weights.packing import Packed, find_window, pack
@@ -79,7 +79,7 @@ class FP8Weight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {
             "version": FORMAT_VERSION,
-            "codes": self.codes,
+            "codes": self.codes.view(torch.uint8),  # Plain pickle cannot load FP8 tensors.
             "scale": self.scale,
             "setting": dataclasses.asdict(self.setting),
             "transposed": self.transposed,
@@ -118,7 +118,7 @@ def restore(state: dict[str, Any]) -> Tensor:
     if state["version"] > FORMAT_VERSION:
         raise ValueError(f"This FP8 weight has format {state['version']}; upgrade fp8_fx to load it.")
     weight = FP8Weight(
-        Packed(state["codes"], state["scale"]), Setting(**state["setting"]), state["transposed"],
+        Packed(state["codes"].view(E4M3), state["scale"]), Setting(**state["setting"]), state["transposed"],
         state["dtype"], state["layout"],
     )  # fmt: skip
     return torch.nn.Parameter(weight, requires_grad=False) if state["parameter"] else weight

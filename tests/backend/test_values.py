@@ -103,10 +103,8 @@ def test_a_bounded_scale_saturates_and_keeps_infinity_visible(kernel):
     assert not y[1].isfinite().any()
 
 
-@pytest.mark.parametrize("depth, width", [(17, 15), (1, 1), (16, 50_257)])
+@pytest.mark.parametrize("depth, width", [(17, 15), (1, 1), (16, 50_257 if DEVICE.type == "cuda" else 1105)])
 def test_awkward_sizes(run, depth, width):
-    if width > 1000 and DEVICE.type == "cpu":  # The interpreter takes 20 ms a program.
-        width = 50_257 % 2048
     assert_matches(*run(nn.Linear(depth, width), torch.randn(3, depth)))
 
 
@@ -179,4 +177,5 @@ def test_kernels_on_random_problems(tokens, depth, width, dtype, exponent, steps
     bias = (torch.randn(width, device=DEVICE) * size).to(dtype)
     codes, scales = reference.quantize(weight)
     (y,) = ops.linear(x, [codes], [scales], [bias], [None], kernel=kernel, scheme=scheme)
-    assert_matches(y, fp8_linear(x, weight, bias, scheme))
+    size = 3 * x.double().norm(dim=1, keepdim=True) + bias.abs()  # A narrow row may cancel.
+    assert_matches(y, fp8_linear(x, weight, bias, scheme), size)

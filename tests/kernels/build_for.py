@@ -68,7 +68,7 @@ def facts(kernel):
         code = subprocess.check_output(command, text=True)
     return found | {
         "mma": sorted(set(re.findall(r"\b\w*MMA[\w.]*", code))),
-        "spilled": int(re.search(r"STACK:(\d+)", code)[1]),
+        "spilled": len(re.findall(r"\b(STL|LDL)\b", code)),
         "registers": int(re.search(r"REG:(\d+)", code)[1]),
         "tma": "UTMALDG" in code,
         # A wait that leaves one group of MMAs in flight.

@@ -58,8 +58,8 @@ def test_multihead_attention(monkeypatch, call, converted):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("masks", [{}, {"mask": CAUSAL}, {"src_key_padding_mask": PADDING}], ids=str)
-@pytest.mark.parametrize("style", [{}, {"norm_first": True, "activation": "gelu"}], ids=str)
+@pytest.mark.parametrize("masks", [{}, {"mask": CAUSAL}, {"src_key_padding_mask": PADDING}], ids=",".join)
+@pytest.mark.parametrize("style", [{}, {"norm_first": True, "activation": "gelu"}], ids=",".join)
 def test_transformer_encoder(monkeypatch, style, masks, grad):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, **style)
     model, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval(), torch.randn(2, 5, 16)

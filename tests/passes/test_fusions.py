@@ -20,7 +20,7 @@ ACTIVATIONS = [
     ("gelu", nn.GELU()),
     ("gelu", lambda y: y * 0.5 * (1.0 + torch.erf(y / math.sqrt(2.0)))),
     ("gelu_tanh", nn.GELU("tanh")),
-    ("gelu_tanh", lambda y: 0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))),
+    ("gelu_tanh", lambda y: 0.5 * y * (1 + torch.tanh(0.7978845608028654 * (y + 0.044715 * y**3)))),
     ("gelu_tanh", lambda y: 0.5 * y * (1 + torch.tanh(y * 0.7978845608 * (1 + 0.044715 * y * y)))),
 ]
 

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The oldest supported versions get an environment of their own.
+OLDEST_VENV ?= .venv-oldest
+WORKERS ?= auto
+GPU_TESTS = tests/kernels/test_kernels.py tests/kernels/test_gpu.py \
+	tests/backend/test_values.py tests/backend/test_gpu.py
+
+.PHONY: demo test test-oldest lint gpu-check gpu-check-dry
+
+demo: $(VENV)/installed-transformers
+	$(VENV)/bin/python examples/demo.py $(ARGS)
+
+test: $(VENV)/installed-dev
+	$(VENV)/bin/python -m pytest -n $(WORKERS) $(ARGS)
+
+test-oldest: $(OLDEST_VENV)/installed
+	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) -m "not slow" \
+		tests/backend tests/kernels tests/passes tests/test_ops.py tests/test_torch_internals.py $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# These two install nothing. $(PYTHON) needs torch, Triton, pytest, pytest-xdist and hypothesis.
+gpu-check:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU: try make gpu-check-dry'"
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(GPU_TESTS)
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-check-dry:
+	$(PYTHON) -m pytest -q --collect-only $(GPU_TESTS)
+	$(PYTHON) -m benchmarks.gpu --dry-run $(ARGS)
+
+$(VENV)/installed-%: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
+
+$(OLDEST_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/pip install --quiet --no-compile "torch==2.11.*" "triton==3.6.*" --editable ".[test]"
+	touch $@
