@@ -40,6 +40,7 @@ def gather(compiled: Any) -> Report:
         model = records.model_of_function[function]()
     catalog = Catalog({} if model is None else {"": model})
 
+    holders = {place.layer for places in catalog.places.values() for place in places}
     layers: dict[str, Layer] = {}
     graphs: dict[Graph, None] = {}
     # Parts may have been compiled one by one. The whole comes last, so that its records win.
@@ -51,6 +52,8 @@ def gather(compiled: Any) -> Report:
         if key in owned:
             layers |= {join(prefix, name): layer for name, layer in owned[key].layers.items()}
             graphs |= dict.fromkeys(owned[key].graphs)
+    # A linear that has since been wrapped, as by LoRA, is on record under its new name too.
+    layers = {n: each for n, each in layers.items() if n not in catalog.modules or n in holders}
     for place, weight in catalog.linears():
         if place.layer not in layers:
             layers[place.layer] = _unseen(catalog, place, weight)

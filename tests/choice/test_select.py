@@ -1,0 +1,155 @@
+"""Checking, tuning and remembering kernels. Timings are supplied, so no GPU is needed."""
+
+import functools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+import fp8_fx
+from fp8_fx import cards, ops, reference
+from fp8_fx.backend import verdicts
+from fp8_fx.cards import H100
+from fp8_fx.choice import select, store
+from fp8_fx.kernels import scaled_mm
+from fp8_fx.kernels.launch import Fused
+from fp8_fx.kernels.tiles import candidate_tiles
+from fp8_fx.problem import Problem, bucket
+from tests.helpers import assert_matches, compiled, mlp, schemes, simulate
+
+CPU = torch.device("cpu")
+PROBLEM = Problem(16, 32, (16,))
+RIGHT = functools.partial(reference.linear, PROBLEM)
+NAMES = ["fused a", "fused b", "split a"]
+
+
+def wrong(operands):
+    return [y * 1.02 for y in RIGHT(operands)]
+
+
+def unbuildable(operands):
+    raise triton.OutOfResources(300_000, 232_448, "shared memory")
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Chooses among runners with given times, and keeps the names that were timed."""
+
+    def call(times=(1, 1, 1), runners=(RIGHT,) * 3, kernel="auto", problem=PROBLEM):
+        def timer(timed, operands):
+            call.timed += timed
+            return {name: times[NAMES.index(name)] for name in timed}
+
+        call.timed = []
+        monkeypatch.setattr(select, "time_runners", timer)
+        return select.choose_on_gpu(problem, CPU, kernel, dict(zip(NAMES, runners, strict=True))).name
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "times, winner",
+    [((100, 100, 98), "fused a"), ((100, 99, 97), "fused b"), ((100, 100, 96), "split a")],
+)
+def test_another_kernel_must_win_by_three_percent(choose, times, winner, capsys):
+    assert choose(times) == winner
+    assert "tuning 16 × 32 × 16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bad, message", [(wrong, "differ from the reference"), (unbuildable, "shared memory")])
+@pytest.mark.parametrize("kernel", ["auto", "fused"])
+def test_a_bad_kernel_is_dropped_with_a_warning_however_fast(choose, bad, message, kernel):
+    with pytest.warns(UserWarning, match=f"not using fused.*{message}"):
+        assert choose((1, 1, 100), (bad, bad, RIGHT), kernel) == "split a"
+    with pytest.warns(UserWarning) as caught:
+        assert choose(runners=(bad,) * 3, kernel=kernel) == "reference"
+    assert "no kernel works" in str(caught[-1].message)
+
+
+def test_choices_persist_by_problem_card_versions_and_source(choose, monkeypatch):
+    assert choose((3, 2, 1)) == choose((1, 2, 3)) == "split a" and not choose.timed
+    assert choose((1, 2, 3), problem=replace(PROBLEM, tokens=32)) == "fused a"
+    for target, name, value in [
+        (select, "card_of", lambda device: replace(H100, name="another")),
+        (torch, "__version__", "9.9"),
+        (store, "source_hash", lambda: "edited"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(target, name, value)
+            assert choose((1, 2, 3)) == "fused a"
+
+
+def test_a_stored_choice_is_still_checked(choose):
+    choose((3, 2, 1))
+    with pytest.warns(UserWarning, match="not using split"):
+        assert choose((3, 2, 1), (RIGHT, RIGHT, wrong)) == "fused b"
+
+
+def test_a_corrupt_or_unwritable_cache_only_costs_a_tuning(choose, tmp_path, monkeypatch):
+    choose((3, 2, 1))
+    (file,) = (tmp_path / "tunings").iterdir()
+    file.write_bytes(b"\xff\x00split")
+    assert choose((3, 1, 2)) == "fused b"
+    monkeypatch.setenv("FP8_FX_CACHE_DIR", str(file))  # Not a folder, so not even root can write.
+    assert choose((3, 2, 1)) == "split a"
+
+
+def test_concurrent_writers_leave_a_whole_entry():
+    entries = ["a" * 5000, "b" * 9000]
+
+    def write_and_read(entry):
+        store.save("key", entry)
+        return store.load("key")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, entries * 50)) <= set(entries)
+
+
+def test_the_cost_model_prunes_tiles_that_leave_the_card_idle():
+    problem = Problem(128, 4096, (4096,))
+    good = candidate_tiles(problem, H100)[0]
+    tiles = {"good": good, "idle": replace(good, tokens=128, channels=256)}
+    runners = {name: Fused(problem, H100, tile) for name, tile in tiles.items()} | {"scaled_mm": RIGHT}
+    assert select._promising(problem, H100, list(runners), runners) == ["good", "scaled_mm"]
+
+
+def test_a_token_count_that_cublas_refuses_goes_to_triton(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
+
+    monkeypatch.setattr(scaled_mm, "scaled_mm", refuse)
+    problem = replace(PROBLEM, input_dtype=torch.float8_e4m3fn)
+    operands = select.exact_operands(problem, 3, CPU)
+    with pytest.warns(UserWarning, match="cuBLAS refused"):
+        (y,) = scaled_mm.ScaledMM(problem, H100).backed_by(RIGHT)(operands)
+    assert torch.equal(y, RIGHT(operands)[0])
+
+
+@torch.no_grad()
+def test_two_hundred_lengths_need_few_choices(monkeypatch):
+    monkeypatch.setattr(ops, "choices", {})
+    fast = compiled(mlp(32, 16), dynamic=True)
+    for tokens in range(2, 202):
+        fast(torch.zeros(tokens, 32))
+    assert sorted(key[1] for key in ops.choices) == [2, 4, 8, 16, 32, 64, 128, 256]
+    assert bucket(10**9) == bucket(5000)
+
+
+@torch.no_grad()
+def test_a_card_without_fp8_runs_weight_only_with_one_warning(monkeypatch):
+    ampere = cards.Card("A100", "sm_80", 108, 166_912, 2e12)
+    cards._warn_once.cache_clear()
+    monkeypatch.setattr(ops, "choices", {})
+    for module in (select, verdicts):
+        monkeypatch.setattr(module, "card_of", lambda device: ampere)
+    model, x = mlp(32, 16, 8), torch.randn(3, 32)
+    fast = compiled(model, kernel="fused")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_matches(fast(x), expected := simulate(model, x, scheme="weight_only"))
+        assert set(schemes(fast).values()) == {"weight_only"}
+        assert_matches(fp8_fx.quantize_(model)(x), expected)
+    assert sum("no FP8 tensor cores" in str(each.message) for each in caught) == 1

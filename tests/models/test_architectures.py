@@ -1,0 +1,105 @@
+"""Launch counts and numerics on transformers' own model code."""
+
+import copy
+
+import pytest
+import torch
+
+import fp8_fx
+from tests.conftest import HAS_GPU
+from tests.helpers import assert_matches, compiled, fp8_calls, record_launches, schemes, simulate
+from tests.models import tiny
+
+
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize(
+    "build, layers, fusions",
+    [
+        (tiny.llama, 7, {"siblings", "silu", "gate", "residual"}),
+        (tiny.qwen2, 7, {"bias", "siblings", "silu", "gate", "residual"}),
+        (tiny.gpt2, 4, {"bias", "gelu_tanh", "residual"}),
+        (tiny.vit, 6, {"bias", "siblings", "gelu", "residual"}),
+    ],
+)
+@pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
+@torch.no_grad()
+def test_each_block_makes_four_launches(monkeypatch, build, layers, fusions, converted):
+    model = build()
+    x = torch.randn(2, 3, 16, 16) if build is tiny.vit else tiny.tokens()
+    expected = simulate(model, x, spared=tiny.heads(model))[0]
+    fast = compiled(fp8_fx.quantize_(model) if converted else model, kernel="fused", fullgraph=True, strict=True)
+    launches = record_launches(monkeypatch)
+    assert_matches(fast(x)[0], expected)
+    assert len(launches) == len(fp8_calls(fast)) == 2 * 4
+    records = [each for each in fp8_fx.report(fast).layers.values() if each.scheme]
+    assert len(records) == 2 * layers
+    assert {fusion for each in records for fusion in each.fused} == fusions
+
+
+@torch.no_grad()
+def test_a_gated_mlp_makes_two():
+    block, x = tiny.llama().model.layers[0].mlp, torch.randn(3, 64)
+    fast = compiled(block)
+    assert_matches(fast(x), simulate(block, x))
+    assert len(fp8_calls(fast)) == 2
+
+
+@pytest.mark.inductor
+@torch.no_grad()
+def test_qwen2_keeps_large_biases_exactly():
+    model = tiny.qwen2().bfloat16()
+    attention, seen = model.model.layers[0].self_attn, {}
+    for name in ("q_proj", "k_proj", "v_proj"):
+        layer = getattr(attention, name)
+        layer.bias.copy_(torch.linspace(-147, 147, layer.out_features))
+        layer.register_forward_hook(lambda module, _, output: seen.update({module: output}))
+    embeddings = torch.randn(1, 4, 64).bfloat16()
+    embeddings[0, 0] = 0  # This token's projections are the biases alone.
+    fast = compiled(model)
+    fast(inputs_embeds=embeddings)
+    assert len(seen) == 3 and schemes(fast)["model.layers.0.self_attn.k_proj"] == "rowwise"
+    for layer, output in seen.items():
+        assert torch.equal(output[0, 0], layer.bias)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 3}, pytest.param({"cache_implementation": "static"}, marks=pytest.mark.inductor)],
+    ids=["greedy", "beams", "static-cache"],
+)
+def test_generate(options):
+    model, prompt = tiny.llama(), tiny.tokens()
+    options = options | {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    expected = simulate(model.generate, prompt, spared=tiny.heads(model), **options)
+    model.compile(backend="fp8_fx")
+    got = model.generate(prompt, **options)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_matches(torch.stack(got.logits), torch.stack(expected.logits))
+
+
+def test_generate_on_the_wrapper_runs_uncompiled_and_the_report_says_so():
+    fast = compiled(tiny.gpt2())
+    fast.generate(tiny.tokens(), max_new_tokens=2)
+    layer = fp8_fx.report(fast).layers["transformer.h.0.mlp.c_fc"]
+    assert layer.scheme is None and "model.compile" in layer.remedy
+
+
+@torch.no_grad()
+def test_routers_and_stacked_experts_are_reported():
+    import transformers
+
+    config = transformers.MixtralConfig(**tiny._DECODER, num_local_experts=4)
+    fast = compiled(transformers.MixtralForCausalLM(config).eval())
+    fast(tiny.tokens())
+    layers = fp8_fx.report(fast).layers
+    assert layers["model.layers.0.self_attn.q_proj"].scheme == "rowwise"
+    assert "router" in layers["model.layers.0.mlp.gate"].reason
+    experts = [each for name, each in layers.items() if "layers.0.mlp.experts" in name]
+    assert len(experts) == 2 and all(each.scheme is None and each.reason for each in experts)
+
+
+@torch.no_grad()
+def test_a_converted_gpt2_runs_eagerly():
+    model, x = tiny.gpt2(), tiny.tokens()
+    converted = fp8_fx.quantize_(copy.deepcopy(model))
+    assert_matches(converted(x).logits, simulate(model, x, spared=tiny.heads(model)).logits)

@@ -1,0 +1,51 @@
+"""The package as users get it, and the commands that the README gives."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import table
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
+
+
+def python(*arguments, **options):
+    return subprocess.check_output([sys.executable, *map(str, arguments)], text=True, **{"cwd": ROOT} | options)
+
+
+def test_a_wheel_holds_every_module_and_the_entry_point(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "fp8_fx", source / "fp8_fx")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", source)
+
+    def modules(folder):
+        return {file.relative_to(folder) for file in (folder / "fp8_fx").rglob("*.py")}
+
+    assert modules(tmp_path / "site") == modules(ROOT)
+    script = "import torch; print(torch._dynamo.lookup_backend('fp8_fx').__code__.co_filename)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert python("-c", script, cwd=tmp_path, env=environment).startswith(str(tmp_path / "site"))
+
+
+def test_the_small_demo():
+    output = python("examples/demo.py", "--small")
+    assert "Layers: 8 in FP8, 1 left alone" in output
+    assert 0 < float(output.rpartition("original: ")[2].split()[0]) < 0.01
+
+
+def test_the_gpu_check_survives_a_dry_run(tmp_path):
+    results = tmp_path / "results.json"
+    command = ["make", "gpu-check-dry", f"PYTHON={sys.executable}", f"ARGS=--out {results}"]
+    subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    loaded = json.loads(results.read_text())
+    assert all(0 < row["relative_error"]["fused"] < 0.1 for row in loaded["rows"])
+    table.draw(loaded, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").stat().st_size > 1000
