@@ -12,10 +12,10 @@ demo: $(VENV)/installed-transformers
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest -n $(WORKERS) $(ARGS)
+	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-oldest: $(OLDEST_VENV)/installed
-	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) -m "not slow" \
+	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
 		tests/backend tests/kernels tests/passes tests/test_ops.py tests/test_torch_internals.py $(ARGS)
 
 lint: $(VENV)/installed-dev
@@ -34,12 +34,17 @@ gpu-check-dry:
 	$(PYTHON) -m pytest -q --collect-only $(GPU_TESTS)
 	$(PYTHON) -m benchmarks.gpu --dry-run $(ARGS)
 
+# uv installs torch's gigabytes several times faster than pip.
+define install
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/pip install --quiet uv
+	$(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)
+endef
+
 $(VENV)/installed-%: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-compile --editable ".[$*]"
+	$(call install,$(VENV),--editable ".[$*]")
 	touch $@
 
 $(OLDEST_VENV)/installed: pyproject.toml
-	$(PYTHON) -m venv $(OLDEST_VENV)
-	$(OLDEST_VENV)/bin/pip install --quiet --no-compile "torch==2.11.*" "triton==3.6.*" --editable ".[test]"
+	$(call install,$(OLDEST_VENV),"torch==2.11.*" "triton==3.6.*" --editable ".[test]")
 	touch $@

@@ -65,13 +65,18 @@ CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
     "fused": (fp8_fx.quantize_, _ours(kernel="fused")),
     "auto": (fp8_fx.quantize_, _ours()),
     "split": (fp8_fx.quantize_, _ours(kernel="split")),
-    "weight_only": (lambda module: fp8_fx.quantize_(module, {"*": "weight_only"}), _ours(kernel="fused")),
+    "weight_only": (
+        lambda module: fp8_fx.quantize_(module, {"*": "weight_only"}),
+        _ours(kernel="fused"),
+    ),
 }
 
 
 def available(device: torch.device) -> list[str]:
     missing = [] if importlib.util.find_spec("torchao") else ["torchao"]
-    return [name for name in CONTENDERS if name not in (missing if device.type == "cuda" else PEERS)]
+    return [
+        name for name in CONTENDERS if name not in (missing if device.type == "cuda" else PEERS)
+    ]
 
 
 def prepare(name: str, module: nn.Module) -> nn.Module:

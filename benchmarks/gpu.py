@@ -102,7 +102,9 @@ def warm_up(cell: Cell) -> dict[str, Any]:
             failures[name] = "cuBLAS does not support this shape"
             del cell.runs[name]
     exact = outputs["bf16"]
-    errors = {name: round(float((y - exact).norm() / exact.norm()), 4) for name, y in outputs.items()}
+    errors = {
+        name: round(float((y - exact).norm() / exact.norm()), 4) for name, y in outputs.items()
+    }
     return {"relative_error": errors, "failed": failures}
 
 
@@ -189,7 +191,9 @@ def main() -> None:
         card, together = "none (dry run)", len(jobs)
     else:
         halves = (TOKENS[::2], TOKENS[1::2])
-        jobs += [functools.partial(layer_cells, *shape, each) for shape in SHAPES for each in halves]
+        jobs += [
+            functools.partial(layer_cells, *shape, each) for shape in SHAPES for each in halves
+        ]
         properties = torch.cuda.get_device_properties()
         card = properties.name
         together = max(min(os.cpu_count() or 1, properties.total_memory // 6_500_000_000), 1)

@@ -34,7 +34,9 @@ def binding_and_passes(layers: int) -> None:
             run = compile_graph(module, inputs)
         passes = (time.perf_counter() - start) / layers * 1e3
         binding = microseconds(lambda: run(*inputs), 200) / layers
-        print(f"{layers} linears: passes and packing {passes:.2f} ms each, binding {binding:.2f} µs each")
+        print(
+            f"{layers} linears: passes and packing {passes:.2f} ms each, binding {binding:.2f} µs each"
+        )
         return module.forward
 
     torch.compiler.reset()
@@ -45,10 +47,17 @@ def dispatch() -> None:
     """The op as Inductor's code calls it, with the kernel, or else the whole launcher, left out."""
     problem = Problem(1, 4096, (4096,), biases=(torch.bfloat16,))
     codes, scale = reference.quantize(torch.randn(4096, 4096))
-    x, bias, call = torch.randn(1, 4096).bfloat16(), torch.randn(4096).bfloat16(), ops.describe(problem, "fused")
+    x, bias, call = (
+        torch.randn(1, 4096).bfloat16(),
+        torch.randn(4096).bfloat16(),
+        ops.describe(problem, "fused"),
+    )
     launcher = launch.Fused(problem, H100, candidate_tiles(problem, H100)[0])
     op = torch.ops.fp8_fx.launch.default
-    for label, runner in (("to the launcher", lambda _: []), ("to Triton, with allocations", launcher)):
+    for label, runner in (
+        ("to the launcher", lambda _: []),
+        ("to Triton, with allocations", launcher),
+    ):
         ops.choices[call, 1, x.device] = Choice("fused", runner)
         with mock.patch.object(launch.fp8_linear, "run", lambda *_, **__: None):
             cost = microseconds(lambda: op(x, [codes], [scale], [bias], None, None, call), 2000)
@@ -62,7 +71,9 @@ def cpu_path() -> None:
     fast, tokens = torch.compile(model, backend="fp8_fx"), torch.randint(50_000, (1, 512))
     fast(tokens)
     eager, ours = (microseconds(lambda f=f: f(tokens), 1) / 1e6 for f in (model, fast))
-    print(f"GPT-2 at 512 tokens: eager fp32 {eager:.2f} s, fp8_fx {ours:.2f} s, {ours / eager:.2f}×")
+    print(
+        f"GPT-2 at 512 tokens: eager fp32 {eager:.2f} s, fp8_fx {ours:.2f} s, {ours / eager:.2f}×"
+    )
 
 
 if __name__ == "__main__":

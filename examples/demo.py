@@ -43,7 +43,9 @@ def main() -> None:
     exact, ours = predict(model), predict(fast)
 
     print(f"\n{tokenizer.decode(tokens[0])}\n\n{fp8_fx.report(fast)}\n")
-    print(f"Mean KL to the original: {(exact.exp() * (exact - ours)).sum(-1).mean():.2g} nats a token")
+    print(
+        f"Mean KL to the original: {(exact.exp() * (exact - ours)).sum(-1).mean():.2g} nats a token"
+    )
 
 
 if __name__ == "__main__":

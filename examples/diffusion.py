@@ -7,7 +7,9 @@ import fp8_fx
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 # A random model keeps this quick. A pipeline's `transformer` works the same way.
-model = DiTTransformer2DModel(num_layers=4, num_attention_heads=4, attention_head_dim=32, sample_size=8)
+model = DiTTransformer2DModel(
+    num_layers=4, num_attention_heads=4, attention_head_dim=32, sample_size=8
+)
 model.eval().to(device)
 
 fp8_fx.configure(model, {"*.norm1": None, "proj_out_*": None, "transformer_blocks.0": None})

@@ -18,6 +18,8 @@ model.compile(backend="fp8_fx")  # In place, so that `generate` calls the compil
 
 chat = [{"role": "user", "content": "What is the capital of France?"}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-output = model.generate(**prompt.to(device), max_new_tokens=20, cache_implementation="static", disable_compile=True)
+output = model.generate(
+    **prompt.to(device), max_new_tokens=20, cache_implementation="static", disable_compile=True
+)
 print(tokenizer.decode(output[0]))
 print(fp8_fx.report(model))

@@ -50,6 +50,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def _offloads(hook: Any) -> bool:
+    """Whether an accelerate hook, or one in a sequence of them, brings weights in for each call."""
+    return getattr(hook, "offload", False) or any(map(_offloads, getattr(hook, "hooks", ())))
+
+
 def own_matrices(module: nn.Module) -> dict[str, Tensor]:
     owned = [
         *module.named_parameters(recurse=False, remove_duplicate=False),
@@ -121,7 +126,7 @@ class Catalog:
         if rule.setting is None:
             why = f"the recipe key {rule.key!r} leaves it alone"
             return Decision(rule.key, None, Reason(why, "Give that key a scheme."), False)
-        if getattr(getattr(self.modules.get(place.path), "_hf_hook", None), "offload", False):
+        if _offloads(getattr(self.modules.get(place.path), "_hf_hook", None)):
             why = "an offload hook loads this weight anew for each call"
             return Decision(rule.key, None, Reason(why, "Keep the module on its device."))
         return Decision(*rule)

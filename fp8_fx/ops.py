@@ -149,7 +149,9 @@ def _validate(problem: Problem, operands: Operands, weights: Sequence[Any], kern
         "a weight-only layer takes no e4m3 input",
     )
     for width, weight, scale, bias in zip(widths, codes, scales, biases, strict=True):
-        require(weight.dtype == E4M3 and weight.shape == (width, depth), "codes must be e4m3 [N, K]")
+        require(
+            weight.dtype == E4M3 and weight.shape == (width, depth), "codes must be e4m3 [N, K]"
+        )
         require(scale.dtype == torch.float32 and scale.shape == (width, 1), "scales are f32 [N, 1]")
         require(bias is None or bias.shape == (width,), "a bias must be [N]")
     if residual is not None:
@@ -165,7 +167,11 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def _unpack(tensors: Sequence[Any], count: int) -> tuple[Operands, Sequence[Tensor | None]]:
         x, residual, *rest = tensors
-        biases, weights, (x_scale, *stored) = rest[:count], rest[count : 2 * count], rest[2 * count :]
+        biases, weights, (x_scale, *stored) = (
+            rest[:count],
+            rest[count : 2 * count],
+            rest[2 * count :],
+        )
         return Operands(x, stored[:count], stored[count:], biases, x_scale, residual), weights
 
     @staticmethod

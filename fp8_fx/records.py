@@ -77,7 +77,9 @@ def add(
     for layer in layers:
         ledger.layers[layer.name] = layer
         # Its own module gets a copy, for reports on any other model that contains it.
-        path, _, attribute = (layer.name, "", "") if layer.name in modules else layer.name.rpartition(".")
+        path, _, attribute = (
+            (layer.name, "", "") if layer.name in modules else layer.name.rpartition(".")
+        )
         if path in modules:
             _open(modules[path], options).layers[attribute] = layer
 

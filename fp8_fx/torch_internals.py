@@ -19,7 +19,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["compile_lock", "register_backend", "return_and_correct_aliasing", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "compile_lock",
+    "register_backend",
+    "return_and_correct_aliasing",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 scaled_mm = torch._scaled_mm
 keep_gpu_busy = torch.cuda._sleep

@@ -3,8 +3,6 @@ import os
 import pytest
 import torch
 
-from fp8_fx import torch_internals
-
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton reads this on import.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -31,4 +29,4 @@ def _fresh_compiler(request, monkeypatch, tmp_path):
     torch.compiler.reset()
     monkeypatch.setenv("FP8_FX_CACHE_DIR", str(tmp_path / "tunings"))
     if not request.node.get_closest_marker("inductor"):  # It takes seconds a graph.
-        monkeypatch.setattr(torch_internals, "inductor", lambda module, *_: module.forward)
+        monkeypatch.setattr("fp8_fx.torch_internals.inductor", lambda module, *_: module.forward)

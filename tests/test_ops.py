@@ -15,7 +15,12 @@ def arguments(count=1, grad=False):
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
     "count, options",
-    [(1, {}), (3, {}), (2, {"gated": True, "activation": "silu"}), (1, {"residual": torch.ones(2, 3, 16)})],
+    [
+        (1, {}),
+        (3, {}),
+        (2, {"gated": True, "activation": "silu"}),
+        (1, {"residual": torch.ones(2, 3, 16)}),
+    ],
 )
 def test_opcheck_of_linear(count, options, grad):
     torch.library.opcheck(ops.linear, tuple(arguments(count, grad)), options)
@@ -47,5 +52,7 @@ def test_operands_that_disagree_never_reach_a_kernel(position, value, message):
 
 
 def test_quantization_rounds_to_nearest_even_and_clamps():
-    codes, scale = reference.quantize(torch.tensor([448.0, 17, 19, -31.5, 2**-10, 3 * 2**-10, 1000]), 448)
+    codes, scale = reference.quantize(
+        torch.tensor([448.0, 17, 19, -31.5, 2**-10, 3 * 2**-10, 1000]), 448
+    )
     assert scale.tolist() == [1] and codes.float().tolist() == [448, 16, 20, -32, 0, 2**-8, 448]

@@ -12,11 +12,12 @@ import pytest
 from benchmarks import table
 
 ROOT = Path(__file__).parents[1]
-pytestmark = pytest.mark.slow
 
 
 def python(*arguments, **options):
-    return subprocess.check_output([sys.executable, *map(str, arguments)], text=True, **{"cwd": ROOT} | options)
+    return subprocess.check_output(
+        [sys.executable, *map(str, arguments)], text=True, **{"cwd": ROOT} | options
+    )
 
 
 def test_a_wheel_holds_every_module_and_the_entry_point(tmp_path):

@@ -81,7 +81,13 @@ def test_heads_routers_and_adapters_need_a_key_of_their_own():
     ordinary = {"moe.experts", "mlp.gate", "q.base_layer"}
     assert selected({"*": "rowwise"}) == selected({"moe": "rowwise", "q": "rowwise"}) == ordinary
     recipe = dict.fromkeys(["lm_head", "dec*", "*.gate", "*.router", "*.lora_A"], "rowwise")
-    assert selected(recipe) - ordinary == {"lm_head", "decoder", "moe.gate", "moe.router", "q.lora_A.default"}
+    assert selected(recipe) - ordinary == {
+        "lm_head",
+        "decoder",
+        "moe.gate",
+        "moe.router",
+        "q.lora_A.default",
+    }
 
 
 def test_a_shared_weight_with_two_entries_is_left_alone():

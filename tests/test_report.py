@@ -15,8 +15,18 @@ def test_records_and_text():
     fast(torch.randn(3, 32))
     report = fp8_fx.report(fast)
     layer = report.layers["layers.0"]
-    assert (layer.scheme, layer.reason, layer.key, layer.kernel) == ("rowwise", None, "*", "reference")
-    assert (layer.shape, layer.fused_bias, layer.bytes_before, layer.bytes_after) == ((32, 32), True, 4096, 1152)
+    assert (layer.scheme, layer.reason, layer.key, layer.kernel) == (
+        "rowwise",
+        None,
+        "*",
+        "reference",
+    )
+    assert (layer.shape, layer.fused_bias, layer.bytes_before, layer.bytes_after) == (
+        (32, 32),
+        True,
+        4096,
+        1152,
+    )
     (graph,) = report.graphs
     assert [each.code.count("fp8_fx.linear") for each in (graph.before, graph.after)] == [0, 4]
     for expected in [
@@ -33,10 +43,17 @@ def test_records_and_text():
 
 def test_each_compile_of_one_model_has_its_own_report():
     model = mlp(8, 8)
-    first, second, unused = (compiled(model, recipe={"*": s}) for s in ("rowwise", "weight_only", {}))
+    first, second, unused = (
+        compiled(model, recipe={"*": s}) for s in ("rowwise", "weight_only", {})
+    )
     for fast in (first, second):
         fast(torch.randn(3, 8))
-    assert [schemes(each)["0"] for each in (first, second, unused, model)] == ["rowwise", "weight_only", None, "weight_only"]
+    assert [schemes(each)["0"] for each in (first, second, unused, model)] == [
+        "rowwise",
+        "weight_only",
+        None,
+        "weight_only",
+    ]
     assert schemes(model[0]) == {"": "weight_only"}
 
 
@@ -48,5 +65,11 @@ def test_the_roofline_is_symbolic_and_its_break_even_is_exact():
 
     tokens = cost.predict(H100, "rowwise", 2048, 1024).break_even
     gain = cost.seconds(H100, None) - cost.seconds(H100, "rowwise")
-    gain = gain.subs(dict(zip(sympy.symbols("width depth", positive=True, integer=True), (2048, 1024), strict=True)))
+    gain = gain.subs(
+        dict(
+            zip(
+                sympy.symbols("width depth", positive=True, integer=True), (2048, 1024), strict=True
+            )
+        )
+    )
     assert gain.subs(cost.TOKENS, tokens - 1) < 0 <= gain.subs(cost.TOKENS, tokens)

@@ -39,9 +39,16 @@ def test_marking_copies_nothing_and_any_write_clears_it():
 
 def test_operators():
     aten = torch.ops.aten
-    names = [torch_internals.operator_name(op) for op in (aten.mm, aten.mm.default, torch.ops.fp8_fx.linear, torch.mm)]
+    names = [
+        torch_internals.operator_name(op)
+        for op in (aten.mm, aten.mm.default, torch.ops.fp8_fx.linear, torch.mm)
+    ]
     assert names == ["mm", "mm", "fp8_fx::linear", None]
-    assert [torch_internals.schema_writes(op) for op in (aten.add_, aten.add.out, aten.add)] == [True, True, False]
+    assert [torch_internals.schema_writes(op) for op in (aten.add_, aten.add.out, aten.add)] == [
+        True,
+        True,
+        False,
+    ]
     assert torch_internals.is_higher_order(torch.ops.higher_order.cond)
 
 
@@ -50,7 +57,12 @@ def test_a_copied_graph_keeps_sources_static_marks_and_examples():
     inputs = graph.find_nodes(op="placeholder")
     static = [torch_internals.source_of(node) for node in inputs if torch_internals.is_static(node)]
     assert [source.rpartition("[")[2] for source in static] == ["'weight']", "'bias']"]
-    (x,) = (v for node in inputs if torch_internals.is_plain(v := node.meta["example_value"]) and not isinstance(v, nn.Parameter))
+    (x,) = (
+        v
+        for node in inputs
+        if torch_internals.is_plain(v := node.meta["example_value"])
+        and not isinstance(v, nn.Parameter)
+    )
     assert isinstance(x.shape[0], torch.SymInt) and torch_internals.size_hint(x.shape[0]) == 3
 
 

@@ -124,7 +124,9 @@ class CompiledGraph:
     def _find_watched_inputs(self, binding: Binding, inputs: Sequence[Any]) -> None:
         """Such as an embedding that is tied to a head, which may be in another graph."""
         seen, kept = Watch.created, set(binding.variant.rewritten.kept)
-        found = [(at, watches.get(inputs[at].untyped_storage())) for at in self.only_read if at in kept]
+        found = [
+            (at, watches.get(inputs[at].untyped_storage())) for at in self.only_read if at in kept
+        ]
         binding.read = [(position, watch) for position, watch in found if watch]
         binding.watches_seen = seen
 
@@ -137,7 +139,9 @@ class CompiledGraph:
             variant = self.variants.get(tuple(settings.items()))
             rewritten = variant.rewritten if variant else None
             if rewritten is None:
-                rewritten = rewrite(self.opened, settings, self.options.kernel, self.options.fusions)
+                rewritten = rewrite(
+                    self.opened, settings, self.options.kernel, self.options.fusions
+                )
             packed, shadows, stored = self._pack(rewritten, weights, scope)
             if variant is None:
                 variant = self._compile(rewritten, inputs if tracing else None, packed)
@@ -148,7 +152,10 @@ class CompiledGraph:
 
         key = tuple(map(id, self.pick_weights(inputs)))
         owners = [scope.catalog.modules.get(p.path) for each in scope.places.values() for p in each]
-        living = [*(each for each in owners if each is not None), *(inputs[at].untyped_storage() for at in self.weights)]
+        living = [
+            *(each for each in owners if each is not None),
+            *(inputs[at].untyped_storage() for at in self.weights),
+        ]
         bindings = self.bindings
         anchors = [weakref.ref(each, lambda _: bindings.pop(key, None)) for each in living]
         binding = bindings[key] = Binding(variant, packed, shadows, stored, anchors)

@@ -19,7 +19,9 @@ class Scope(NamedTuple):
     places: dict[int, list[Place]]  # by position among the graph's inputs
 
 
-def find_scope(weights: Mapping[int, Tensor], sources: Mapping[int, str], recipe: Recipe | None) -> Scope:
+def find_scope(
+    weights: Mapping[int, Tensor], sources: Mapping[int, str], recipe: Recipe | None
+) -> Scope:
     """Names come from the identity of tensors: Dynamo's own are relative to the traced frame."""
     scopes = []
     for call in torch_internals.compiled_calls():

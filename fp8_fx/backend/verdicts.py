@@ -46,7 +46,9 @@ def decide(
         if decision.setting and position in uses.refusals:
             reason = uses.refusals[position].reason
             if uses.matches.get(position):
-                decision = decision._replace(reason=reason._replace(why=f"in one use, {reason.why}"))
+                decision = decision._replace(
+                    reason=reason._replace(why=f"in one use, {reason.why}")
+                )
             else:
                 decision = decision._replace(setting=None, reason=reason)
         if strict and decision.selected and decision.reason:
@@ -85,7 +87,9 @@ def describe(
             "key": key,
             "reason": reason and reason.why,
             "remedy": reason and reason.remedy,
-            "flops": sum(_flops(m.node, (m.window.stop - m.window.start, shape[1])) for m in matches)
+            "flops": sum(
+                _flops(m.node, (m.window.stop - m.window.start, shape[1])) for m in matches
+            )
             if matches
             else _flops(uses.refusals[position].node, shape),
         }

@@ -56,7 +56,9 @@ def choose(problem: Problem, device: torch.device, asked: str) -> Choice:
     kernel = kernel_on(device, asked)
     if kernel == "reference":
         if device.type == "cuda" and asked != "reference":
-            warnings.warn("fp8_fx: Triton is not installed; using the slow reference.", stacklevel=2)
+            warnings.warn(
+                "fp8_fx: Triton is not installed; using the slow reference.", stacklevel=2
+            )
         return Choice("reference", functools.partial(reference.linear, problem))
     runners = candidates(problem, card, kernel)
     if device.type != "cuda":

@@ -65,7 +65,9 @@ def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     # Adding up the parts costs about a microsecond, which only a long K repays.
     repaid = [n for n in splits if not quantizes or problem.depth - problem.depth // n > 2048]
     may_decode = quantizes and problem.tokens == 1
-    tile = replace(tile, split_k=max(repaid, default=1), decode=may_decode and count <= card.processors)
+    tile = replace(
+        tile, split_k=max(repaid, default=1), decode=may_decode and count <= card.processors
+    )
     return [
         tile,
         replace(tile, decode=may_decode and not tile.decode),

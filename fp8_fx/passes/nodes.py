@@ -58,7 +58,12 @@ def written(node: fx.Node) -> list[fx.Node]:
     """The inputs that a node may write to."""
     renormalizes = name_of(node) == "embedding" and argument(node, 3, "max_norm") is not None
     opaque = torch_internals.is_higher_order(node.target)
-    if renormalizes or opaque or "::" in name_of(node) and torch_internals.schema_writes(node.target):
+    if (
+        renormalizes
+        or opaque
+        or ("::" in name_of(node)
+        and torch_internals.schema_writes(node.target))
+    ):
         return node.all_input_nodes
     targets = [node.kwargs.get("out"), node.args[:1] if is_in_place(node) else None]
     return [each for each in tree_leaves(targets) if isinstance(each, fx.Node)]

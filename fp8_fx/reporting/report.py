@@ -101,6 +101,8 @@ def _completed(layer: Layer, name: str, served: dict[tuple[Any, ...], dict[str, 
     return dataclasses.replace(
         layer,
         name=name,
-        kernel="/".join(served.get((layer.shape, layer.device, asked), [kernel_on(layer.device, asked)])),
+        kernel="/".join(
+            served.get((layer.shape, layer.device, asked), [kernel_on(layer.device, asked)])
+        ),
         prediction=cost.predict(card_of(layer.device), layer.scheme, *layer.shape),
     )

@@ -20,14 +20,18 @@ def size(count: float) -> str:
 def summary(layers: Sequence[Layer], graphs: int, breaks: int) -> list[str]:
     rewritten = [layer for layer in layers if layer.scheme]
     share = sum(layer.flops for layer in rewritten) / max(sum(layer.flops for layer in layers), 1)
-    before, after = (sum(getattr(x, f"bytes_{when}") for x in rewritten) for when in ("before", "after"))
+    before, after = (
+        sum(getattr(x, f"bytes_{when}") for x in rewritten) for when in ("before", "after")
+    )
     lines = [
         f"Layers: {len(rewritten)} in FP8, {len(layers) - len(rewritten)} left alone. "
         f"Linear FLOPs in FP8: {share:.0%}. Graphs: {graphs}. Graph breaks: {breaks}.",
         f"Weights of the FP8 layers: {size(before)} before, {size(after)} after.",
     ]
     if held := sum(layer.bytes_before for layer in rewritten if layer.keeps_original):
-        lines.append(f"Both copies are in memory: fp8_fx.quantize_ frees the originals ({size(held)}).")
+        lines.append(
+            f"Both copies are in memory: fp8_fx.quantize_ frees the originals ({size(held)})."
+        )
     return lines
 
 
@@ -35,20 +39,32 @@ def _predicted(layer: Layer) -> str:
     if layer.prediction is None:
         return ""
     _, few, many, break_even = layer.prediction
-    verdict = {None: ", will not pay off", 1: ""}.get(break_even, f", pays from {break_even} tokens")
+    verdict = {None: ", will not pay off", 1: ""}.get(
+        break_even, f", pays from {break_even} tokens"
+    )
     return f"{few:.1f}× / {many:.1f}×{verdict}"
 
 
 def cells(layer: Layer) -> tuple[str, ...]:
     shape = " × ".join(map(str, layer.shape))
-    return shape, layer.scheme or "left alone", " ".join(layer.fused), layer.kernel or "", _predicted(layer)
+    return (
+        shape,
+        layer.scheme or "left alone",
+        " ".join(layer.fused),
+        layer.kernel or "",
+        _predicted(layer),
+    )
 
 
 def fold(layers: Sequence[Layer]) -> list[tuple[str, list[Layer]]]:
     """Group layers that differ only in one block index, as in `layers.{0-3,7}.mlp`."""
     groups = defaultdict(list)
     for layer in layers:
-        before, index, after = (*re.split(r"(?<![^.])(\d+)(?![^.])", layer.name, maxsplit=1), "", "")[:3]
+        before, index, after = (
+            *re.split(r"(?<![^.])(\d+)(?![^.])", layer.name, maxsplit=1),
+            "",
+            "",
+        )[:3]
         groups[before, bool(index), after, cells(layer), layer.reason].append((index, layer))
     folded = []
     for (before, _, after, *_), members in groups.items():
@@ -73,7 +89,9 @@ def as_text(layers: Sequence[Layer], graphs: int, breaks: Sequence[GraphBreak]) 
     lines = [*summary(layers, graphs, len(breaks)), ""]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if cards := {layer.prediction.card for layer in layers if layer.prediction}:
-        lines.append(f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {', '.join(sorted(cards))}.")
+        lines.append(
+            f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {', '.join(sorted(cards))}."
+        )
     reasons = defaultdict(list)
     for name, (layer, *_) in groups:
         if layer.reason:

@@ -55,7 +55,9 @@ class Shadow:
 
 
 # A shadow belongs to a module's attribute, not to a tensor, so it outlives `assign=True`.
-shadows: weakref.WeakKeyDictionary[Any, dict[tuple[Any, bool], Shadow]] = weakref.WeakKeyDictionary()
+shadows: weakref.WeakKeyDictionary[Any, dict[tuple[Any, bool], Shadow]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def fits(shadow: Shadow, weight: Tensor) -> bool:

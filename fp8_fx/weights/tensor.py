@@ -116,7 +116,9 @@ class FP8Weight(Tensor):
 def restore(state: dict[str, Any]) -> Tensor:
     """Pickles refer to this function by name, so it must stay here."""
     if state["version"] > FORMAT_VERSION:
-        raise ValueError(f"This FP8 weight has format {state['version']}; upgrade fp8_fx to load it.")
+        raise ValueError(
+            f"This FP8 weight has format {state['version']}; upgrade fp8_fx to load it."
+        )
     weight = FP8Weight(
         Packed(state["codes"].view(E4M3), state["scale"]), Setting(**state["setting"]), state["transposed"],
         state["dtype"], state["layout"],
@@ -171,7 +173,10 @@ def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False)
     if not (isinstance(target, FP8Weight) and target.is_whole):
         return NotImplemented
     if isinstance(source, FP8Weight):
-        if source.is_whole and (source.shape, source.transposed) == (target.shape, target.transposed):
+        if source.is_whole and (source.shape, source.transposed) == (
+            target.shape,
+            target.transposed,
+        ):
             target.codes.copy_(source.codes)
             target.scale.copy_(source.scale)
             return target
@@ -211,7 +216,9 @@ _HANDLERS: dict[str | None, Callable[..., Any]] = {
     "clone": _duplicate,
     "_to_copy": _duplicate,
     "copy_": _copy,
-    "mm": lambda func, x, weight, *rest, **out: NotImplemented if rest or out else _product(x, weight),
+    "mm": lambda func, x, weight, *rest, **out: (
+        NotImplemented if rest or out else _product(x, weight)
+    ),
     "addmm": _addmm,
     **dict.fromkeys(attention.SPELLED_OUT, _attention),
 }

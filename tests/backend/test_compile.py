@@ -39,7 +39,9 @@ def test_dynamic_shapes_need_one_graph():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("how", [{"mode": "reduce-overhead"}, {"options": {"mode": "reduce-overhead"}}])
+@pytest.mark.parametrize(
+    "how", [{"mode": "reduce-overhead"}, {"options": {"mode": "reduce-overhead"}}]
+)
 def test_modes_reach_inductor(monkeypatch, how):
     seen, real = [], torch_internals.inductor
     monkeypatch.setattr(torch_internals, "inductor", lambda *a: seen.append(a[2]) or real(*a))
@@ -71,7 +73,9 @@ def test_gradients_are_straight_through():
     x, direction = torch.randn(2, 3, 32, requires_grad=True), torch.randn(2, 3, 16)
     leaves = dict(model.named_parameters(), x=x)
     fast = compiled(model, fullgraph=True)
-    got, eager = (torch.autograd.grad(f(x), list(leaves.values()), direction) for f in (fast, model))
+    got, eager = (
+        torch.autograd.grad(f(x), list(leaves.values()), direction) for f in (fast, model)
+    )
     assert set(schemes(fast).values()) == {"rowwise"}
     for name, ours, theirs in zip(leaves, got, eager, strict=True):
         if name.startswith(("q", "flipped")):
@@ -95,7 +99,12 @@ def test_weights_reach_inductor_as_static_inputs(monkeypatch):
         compiled(mlp(32, 16))(torch.randn(3, 32))
     f32 = torch.float32
     assert len(seen[0]) == 4  # The original weight is not among them.
-    assert set(seen[0]) == {(f32, 2, False), (f32, 1, True), (torch.float8_e4m3fn, 2, True), (f32, 2, True)}
+    assert set(seen[0]) == {
+        (f32, 2, False),
+        (f32, 1, True),
+        (torch.float8_e4m3fn, 2, True),
+        (f32, 2, True),
+    }
 
 
 SECOND_PROCESS = """
@@ -152,7 +161,9 @@ def test_names_and_recipes_hold_across_graph_breaks():
         assert_matches(fast(x), simulate(model, x, spared=[model[1].second.weight]))
     names = [f"{index}.{name}" for index in range(3) for name in ("first", "second")]
     assert schemes(fast) == dict.fromkeys(names, "rowwise") | {"1.second": None}
-    assert [each.source for each in fp8_fx.report(fast).graph_breaks] == ["torch._dynamo.graph_break()"]
+    assert [each.source for each in fp8_fx.report(fast).graph_breaks] == [
+        "torch._dynamo.graph_break()"
+    ]
 
 
 def test_the_backend_adds_no_graph_break():
@@ -236,7 +247,9 @@ def test_strict_raises_only_for_layers_that_the_recipe_selects():
 
 @pytest.mark.inductor
 def test_threads_each_get_their_own_result():
-    model = Layer(lambda m, ids: m.head(m.table(ids)), table=nn.Embedding(64, 32), head=nn.Linear(32, 64))
+    model = Layer(
+        lambda m, ids: m.head(m.table(ids)), table=nn.Embedding(64, 32), head=nn.Linear(32, 64)
+    )
     model.head.weight = model.table.weight
     fast = compiled(model.requires_grad_(False), recipe={"head": "rowwise"})
     inputs = [torch.randint(64, (5,)) for _ in range(200)]

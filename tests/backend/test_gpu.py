@@ -38,7 +38,9 @@ def _no_choices_no_grad():
 
 
 def small(tokens=8):
-    return mlp(256, 128).to(DEVICE, torch.bfloat16), torch.randn(tokens, 256).to(DEVICE, torch.bfloat16)
+    return mlp(256, 128).to(DEVICE, torch.bfloat16), torch.randn(tokens, 256).to(
+        DEVICE, torch.bfloat16
+    )
 
 
 @pytest.mark.parametrize("kernel", ["auto", "fused", "split", "scaled_mm"])
@@ -62,7 +64,9 @@ def test_reduce_overhead_replays_and_follows_new_weights(converted):
     for step in range(8):
         if step >= 4:
             original[0].reset_parameters()
-            model.load_state_dict(copy.deepcopy(original.state_dict()), assign=step == 6 and not converted)
+            model.load_state_dict(
+                copy.deepcopy(original.state_dict()), assign=step == 6 and not converted
+            )
         torch.compiler.cudagraph_mark_step_begin()
         assert_matches(fast(x.normal_()), simulate(original, x))
     assert not counters["inductor"]["cudagraph_skips"]
@@ -84,7 +88,9 @@ def test_a_captured_graph_sees_refreshed_weights():
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_tied_head_is_quantized_once_and_data_writes_are_seen(monkeypatch, mode):
-    model = Layer(lambda m, ids: m.head(m.table(ids)), table=nn.Embedding(64, 32), head=nn.Linear(32, 64))
+    model = Layer(
+        lambda m, ids: m.head(m.table(ids)), table=nn.Embedding(64, 32), head=nn.Linear(32, 64)
+    )
     model.head.weight = model.table.weight
     model, ids = model.to(DEVICE), torch.arange(5, device=DEVICE)
     fast = compiled(model, recipe={"head": "rowwise"}, kernel="fused", mode=mode)
@@ -130,7 +136,9 @@ def test_a_gated_block_trains_through_the_kernels():
     x = torch.randn(20, 128, device=DEVICE, requires_grad=True)
     with torch.enable_grad():
         y = compiled(model, kernel="fused")(x)
-        got, wanted = (torch.autograd.grad(each.sum(), [x, *model.parameters()]) for each in (y, model(x)))
+        got, wanted = (
+            torch.autograd.grad(each.sum(), [x, *model.parameters()]) for each in (y, model(x))
+        )
     assert_matches(y, simulate(model, x))
     for ours, eager in zip(got, wanted, strict=True):
         assert (ours - eager).norm() < 0.05 * eager.norm()

@@ -103,7 +103,9 @@ def test_a_bounded_scale_saturates_and_keeps_infinity_visible(kernel):
     assert not y[1].isfinite().any()
 
 
-@pytest.mark.parametrize("depth, width", [(17, 15), (1, 1), (16, 50_257 if DEVICE.type == "cuda" else 1105)])
+@pytest.mark.parametrize(
+    "depth, width", [(17, 15), (1, 1), (16, 50_257 if DEVICE.type == "cuda" else 1105)]
+)
 def test_awkward_sizes(run, depth, width):
     assert_matches(*run(nn.Linear(depth, width), torch.randn(3, depth)))
 
@@ -157,7 +159,9 @@ def test_an_e4m3_input_is_used_as_it_is(kernel, scale):
     assert_matches(y, expected.bfloat16())
 
 
-@settings(max_examples=40 if DEVICE.type == "cpu" else 6, derandomize=True, deadline=None, database=None)
+@settings(
+    max_examples=40 if DEVICE.type == "cpu" else 6, derandomize=True, deadline=None, database=None
+)
 @given(
     tokens=st.one_of(st.integers(1, 20), st.integers(60, 140)),
     depth=st.one_of(st.integers(1, 80), st.sampled_from([16, 128, 272])),

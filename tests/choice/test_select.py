@@ -45,7 +45,9 @@ def choose(monkeypatch):
 
         call.timed = []
         monkeypatch.setattr(select, "time_runners", timer)
-        return select.choose_on_gpu(problem, CPU, kernel, dict(zip(NAMES, runners, strict=True))).name
+        return select.choose_on_gpu(
+            problem, CPU, kernel, dict(zip(NAMES, runners, strict=True))
+        ).name
 
     return call
 
@@ -59,7 +61,9 @@ def test_another_kernel_must_win_by_three_percent(choose, times, winner, capsys)
     assert "tuning 16 × 32 × 16" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("bad, message", [(wrong, "differ from the reference"), (unbuildable, "shared memory")])
+@pytest.mark.parametrize(
+    "bad, message", [(wrong, "differ from the reference"), (unbuildable, "shared memory")]
+)
 @pytest.mark.parametrize("kernel", ["auto", "fused"])
 def test_a_bad_kernel_is_dropped_with_a_warning_however_fast(choose, bad, message, kernel):
     with pytest.warns(UserWarning, match=f"not using fused.*{message}"):
@@ -112,7 +116,9 @@ def test_the_cost_model_prunes_tiles_that_leave_the_card_idle():
     problem = Problem(128, 4096, (4096,))
     good = candidate_tiles(problem, H100)[0]
     tiles = {"good": good, "idle": replace(good, tokens=128, channels=256)}
-    runners = {name: Fused(problem, H100, tile) for name, tile in tiles.items()} | {"scaled_mm": RIGHT}
+    runners = {name: Fused(problem, H100, tile) for name, tile in tiles.items()} | {
+        "scaled_mm": RIGHT
+    }
     assert select._promising(problem, H100, list(runners), runners) == ["good", "scaled_mm"]
 
 

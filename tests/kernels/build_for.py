@@ -92,7 +92,9 @@ def build(case, card, kernel, built):
 
 def main(arch):
     card, built = CARDS[arch], []
-    target = GPUTarget("cuda", card.capability, 32) if card.capability else GPUTarget("hip", arch, 64)
+    target = (
+        GPUTarget("cuda", card.capability, 32) if card.capability else GPUTarget("hip", arch, 64)
+    )
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,

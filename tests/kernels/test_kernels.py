@@ -120,7 +120,12 @@ def test_code_paths_of_other_cards(arch, name):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
     "arch, scheme",
-    [(CARD.arch, "weight_only"), ("sm_80", "weight_only"), (CARD.arch, "rowwise"), ("gfx942", "rowwise")],
+    [
+        (CARD.arch, "weight_only"),
+        ("sm_80", "weight_only"),
+        (CARD.arch, "rowwise"),
+        ("gfx942", "rowwise"),
+    ],
 )
 def test_every_finite_code_decodes_exactly(arch, scheme, dtype):
     if HAS_GPU and arch == "gfx942":

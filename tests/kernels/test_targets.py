@@ -24,7 +24,9 @@ FP8_INSTRUCTION = {
 def test_builds_use_tensor_cores_fit_and_do_not_spill(arch):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.build_for", arch]
-    builds = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+    builds = json.loads(
+        subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
+    )
     assert len(builds) > (10 if arch in FP8_INSTRUCTION else 1)
     for case, kernels in builds.items():
         names = [kernel["name"] for kernel in kernels]

@@ -27,7 +27,9 @@ def test_each_block_makes_four_launches(monkeypatch, build, layers, fusions, con
     model = build()
     x = torch.randn(2, 3, 16, 16) if build is tiny.vit else tiny.tokens()
     expected = simulate(model, x, spared=tiny.heads(model))[0]
-    fast = compiled(fp8_fx.quantize_(model) if converted else model, kernel="fused", fullgraph=True, strict=True)
+    fast = compiled(
+        fp8_fx.quantize_(model) if converted else model, kernel="fused", fullgraph=True, strict=True
+    )
     launches = record_launches(monkeypatch)
     assert_matches(fast(x)[0], expected)
     assert len(launches) == len(fp8_calls(fast)) == 2 * 4
@@ -64,12 +66,20 @@ def test_qwen2_keeps_large_biases_exactly():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_beams": 3}, pytest.param({"cache_implementation": "static"}, marks=pytest.mark.inductor)],
+    [
+        {},
+        {"num_beams": 3},
+        pytest.param({"cache_implementation": "static"}, marks=pytest.mark.inductor),
+    ],
     ids=["greedy", "beams", "static-cache"],
 )
 def test_generate(options):
     model, prompt = tiny.llama(), tiny.tokens()
-    options = options | {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    options = options | {
+        "max_new_tokens": 5,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
     expected = simulate(model.generate, prompt, spared=tiny.heads(model), **options)
     model.compile(backend="fp8_fx")
     got = model.generate(prompt, **options)

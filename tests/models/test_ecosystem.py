@@ -7,9 +7,10 @@ import diffusers
 import peft
 import pytest
 import torch
+from torch import nn
 
 import fp8_fx
-from tests.helpers import assert_matches, compiled, dynamo_graphs, mlp, schemes, simulate
+from tests.helpers import Layer, assert_matches, compiled, dynamo_graphs, schemes, simulate
 from tests.models import tiny
 
 
@@ -90,22 +91,28 @@ def test_a_diffusion_transformer_block_by_block():
     }
     last = "single_transformer_blocks.1"
     spared = [p for name, p in model.named_parameters() if "blocks" not in name or last in name]
-    expected, graphs = simulate(model, spared=spared, **inputs).sample, dynamo_graphs()
+    expected, twin = simulate(model, spared=spared, **inputs).sample, copy.deepcopy(model)
+    start = dynamo_graphs()
+    twin.compile_repeated_blocks(backend="eager")
+    twin(**inputs)
+    torch.compiler.reset()
+    needed, start = dynamo_graphs() - start, dynamo_graphs()
     fp8_fx.configure(model, {last: None})
     model.compile_repeated_blocks(backend="fp8_fx", fullgraph=True)
     assert_matches(model(**inputs).sample, expected)
-    assert dynamo_graphs() - graphs == 2
+    assert dynamo_graphs() - start == needed < 4
     for name, scheme in schemes(model).items():
         assert scheme == ("rowwise" if "blocks" in name and last not in name else None)
 
 
 @torch.no_grad()
 def test_offloaded_weights_are_left_alone_with_a_reason(tmp_path):
-    model, x = mlp(32, 16, 8), torch.randn(3, 32)
-    expected = model[1](simulate(model[0], x))
-    accelerate.disk_offload(model[1], tmp_path, execution_device=torch.device("cpu"))
+    model = Layer(lambda m, x: m.far(m.near(x)), near=nn.Linear(32, 16), far=nn.Linear(16, 8))
+    x = torch.randn(3, 32)
+    expected = model.far(simulate(model.near, x))
+    accelerate.disk_offload(model.far, tmp_path, execution_device=torch.device("cpu"))
     fast = compiled(model)
     for _ in range(3):
         assert_matches(fast(x), expected)
-    assert schemes(fast) == {"0": "rowwise", "1": None}
-    assert "offload" in fp8_fx.report(fast).layers["1"].reason
+    assert schemes(fast) == {"near": "rowwise", "far": None}
+    assert "offload" in fp8_fx.report(fast).layers["far"].reason

@@ -34,7 +34,11 @@ def gpt2():
 
 
 def vit():
-    sizes = {key: value for key, value in _DECODER.items() if key not in ("vocab_size", "num_key_value_heads")}
+    sizes = {
+        key: value
+        for key, value in _DECODER.items()
+        if key not in ("vocab_size", "num_key_value_heads")
+    }
     config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
     return transformers.ViTModel(config, add_pooling_layer=False).eval()
 

@@ -25,7 +25,11 @@ def simulated(monkeypatch, model, *args, **kwargs):
 CALLS = {
     "self": ({}, "xxx", {}),
     "fast-path": ({"batch_first": True}, "xxx", {"need_weights": False}),
-    "fast-path-masks": ({"batch_first": True}, "xxx", {"attn_mask": CAUSAL, "key_padding_mask": PADDING}),
+    "fast-path-masks": (
+        {"batch_first": True},
+        "xxx",
+        {"attn_mask": CAUSAL, "key_padding_mask": PADDING},
+    ),
     "fast-path-padding": ({"batch_first": True}, "xxx", {"key_padding_mask": PADDING}),
     "cross": ({}, "xyy", {"key_padding_mask": PADDING, "average_attn_weights": False}),
     "three-inputs": ({"bias": False}, "xyz", {"need_weights": False}),
@@ -58,11 +62,16 @@ def test_multihead_attention(monkeypatch, call, converted):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("masks", [{}, {"mask": CAUSAL}, {"src_key_padding_mask": PADDING}], ids=",".join)
+@pytest.mark.parametrize(
+    "masks", [{}, {"mask": CAUSAL}, {"src_key_padding_mask": PADDING}], ids=",".join
+)
 @pytest.mark.parametrize("style", [{}, {"norm_first": True, "activation": "gelu"}], ids=",".join)
 def test_transformer_encoder(monkeypatch, style, masks, grad):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, **style)
-    model, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval(), torch.randn(2, 5, 16)
+    model, x = (
+        nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval(),
+        torch.randn(2, 5, 16),
+    )
     expected = simulated(monkeypatch, model, x, **masks)
     fast = compiled(model, dynamic=grad)
     with torch.set_grad_enabled(grad):

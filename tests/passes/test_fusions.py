@@ -33,10 +33,14 @@ def check(model, *inputs, **options):
     fast = compiled(model, fullgraph=True, **options)
     with torch.no_grad():
         got, expected = fast(*inputs), simulate(model, *inputs)
-    for ours, theirs in zip(*((y,) if torch.is_tensor(y) else y for y in (got, expected)), strict=True):
+    for ours, theirs in zip(
+        *((y,) if torch.is_tensor(y) else y for y in (got, expected)), strict=True
+    ):
         assert_matches(ours, theirs)
         assert ours.stride() == theirs.stride()
-    return fast, {name: set(each.fused) - {"bias"} for name, each in fp8_fx.report(fast).layers.items()}
+    return fast, {
+        name: set(each.fused) - {"bias"} for name, each in fp8_fx.report(fast).layers.items()
+    }
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -75,7 +79,12 @@ def test_each_fusion_can_be_switched_off(fusions, launches, absent):
 @pytest.mark.parametrize("kernel", ["split", "scaled_mm"])
 @pytest.mark.parametrize("visible", [True, False])
 def test_quantization_is_shown_to_inductor_once_for_each_input(kernel, visible):
-    fast, fused = check(make_block(), torch.randn(3, 16), kernel=kernel, fusions={"quantization": visible, "siblings": False})
+    fast, fused = check(
+        make_block(),
+        torch.randn(3, 16),
+        kernel=kernel,
+        fusions={"quantization": visible, "siblings": False},
+    )
     assert fp8_fx.report(fast).graphs[0].after.code.count("fp8_fx.quantize") == 4 * visible
     assert ("quantization" in fused["q"]) == visible
 

@@ -58,7 +58,9 @@ def test_a_weight_stored_as_inputs_by_outputs(kind):
 
 
 def test_slices_and_both_orientations_of_one_weight():
-    model = Layer(lambda m, x: (F.linear(x, m.weight[8:24]), x @ m.weight), weight=torch.randn(32, 32))
+    model = Layer(
+        lambda m, x: (F.linear(x, m.weight[8:24]), x @ m.weight), weight=torch.randn(32, 32)
+    )
     x = torch.randn(3, 32)
     sliced, flipped = compiled(model)(x)
     assert_matches(sliced, fp8_linear(x, model.weight[8:24]))

@@ -13,7 +13,16 @@ from torch import nn
 
 import fp8_fx
 from fp8_fx.weights import convert
-from tests.helpers import Layer, assert_matches, compiled, fp8_calls, mlp, rounded, schemes, simulate
+from tests.helpers import (
+    Layer,
+    assert_matches,
+    compiled,
+    fp8_calls,
+    mlp,
+    rounded,
+    schemes,
+    simulate,
+)
 
 X = torch.linspace(-2, 3, 96).sin().view(3, 32)
 
@@ -28,7 +37,11 @@ def stored(model):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("x", [X, X[0], X.expand(2, 3, 32), torch.stack([X, -X]).transpose(0, 1)], ids=lambda x: str(x.stride()))
+@pytest.mark.parametrize(
+    "x",
+    [X, X[0], X.expand(2, 3, 32), torch.stack([X, -X]).transpose(0, 1)],
+    ids=lambda x: str(x.stride()),
+)
 def test_eager_mode_runs_in_fp8(mode, x):
     original, model = pair(32, 16)
     with mode():
@@ -47,7 +60,9 @@ def test_each_original_is_freed_before_the_next_is_converted(monkeypatch):
     compiled(model)(torch.randn(2, 256).bfloat16())
     originals = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
     alive, real = [], convert.pack
-    monkeypatch.setattr(convert, "pack", lambda w: alive.append(sum(o() is not None for o in originals)) or real(w))
+    monkeypatch.setattr(
+        convert, "pack", lambda w: alive.append(sum(o() is not None for o in originals)) or real(w)
+    )
     fp8_fx.quantize_(model)
     assert alive == [3, 2, 1] and not any(each() for each in originals)
     assert sum(each.nbytes for each in model[0].weight.packed) <= 0.52 * 256 * 256 * 2
@@ -164,7 +179,9 @@ def test_the_recipe_is_followed_by_conversion_and_by_later_compiles():
 
 
 def test_ties():
-    parts = {"table": nn.Embedding(32, 32)} | {name: nn.Linear(32, 32) for name in ("head", "a", "b")}
+    parts = {"table": nn.Embedding(32, 32)} | {
+        name: nn.Linear(32, 32) for name in ("head", "a", "b")
+    }
     model = Layer(None, **parts)
     table = model.head.weight = model.table.weight
     model.b.weight = model.a.weight

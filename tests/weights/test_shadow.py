@@ -173,7 +173,9 @@ def test_two_models_of_one_class_keep_their_weights_and_recipes():
 @pytest.mark.inductor
 @torch.no_grad()
 def test_twelve_blocks_compiled_one_by_one():
-    model = nn.Sequential(*(Layer(lambda m, x: m.fc(x) + x, fc=nn.Linear(32, 32)) for _ in range(12)))
+    model = nn.Sequential(
+        *(Layer(lambda m, x: m.fc(x) + x, fc=nn.Linear(32, 32)) for _ in range(12))
+    )
     plain, graphs = copy.deepcopy(model), dynamo_graphs()
     fp8_fx.configure(model, {"3": None, "7.fc": None})
     for block in model:
