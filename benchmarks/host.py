@@ -34,9 +34,7 @@ def binding_and_passes(layers: int) -> None:
             run = compile_graph(module, inputs)
         passes = (time.perf_counter() - start) / layers * 1e3
         binding = microseconds(lambda: run(*inputs), 200) / layers
-        print(
-            f"{layers} linears: passes and packing {passes:.2f} ms each, binding {binding:.2f} µs each"
-        )
+        print(f"{layers} linears, each: passes {passes:.2f} ms, binding {binding:.2f} µs")
         return module.forward
 
     torch.compiler.reset()

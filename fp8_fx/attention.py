@@ -5,6 +5,8 @@ serves all shapes.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -121,15 +123,18 @@ def transformer_encoder_layer_fwd(
         return F.linear(F.gelu(hidden) if use_gelu else F.relu(hidden), ffn_weight_2, ffn_bias_2)
 
     x = src
-    for block, *norm in ((attend, norm_weight_1, norm_bias_1), (feed, norm_weight_2, norm_bias_2)):
+    for block, gain, bias in (
+        (attend, norm_weight_1, norm_bias_1),
+        (feed, norm_weight_2, norm_bias_2),
+    ):
         if norm_first:
-            x = block(F.layer_norm(x, (embed_dim,), *norm, eps)) + x  # type: ignore[call-arg]
+            x = block(F.layer_norm(x, (embed_dim,), gain, bias, eps)) + x
         else:
-            x = F.layer_norm(block(x) + x, (embed_dim,), *norm, eps)  # type: ignore[call-arg]
+            x = F.layer_norm(block(x) + x, (embed_dim,), gain, bias, eps)
     return x
 
 
-SPELLED_OUT = {
+SPELLED_OUT: dict[str | None, Callable[..., Any]] = {
     "multi_head_attention_forward": multi_head_attention_forward,
     "_native_multi_head_attention": native_multi_head_attention,
     "_transformer_encoder_layer_fwd": transformer_encoder_layer_fwd,

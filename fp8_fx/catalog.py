@@ -192,7 +192,7 @@ def roots_of(target: Any, arguments: Sequence[Any] = ()) -> dict[str, nn.Module]
     while isinstance(function, functools.partial):
         named |= {f"partial{i}": value for i, value in enumerate(function.args)} | function.keywords
         function = function.func
-    if inspect.isfunction(function) or inspect.ismethod(function):
+    if hasattr(function, "__code__"):
         code = function.__code__
         named |= {name: function.__globals__.get(name) for name in code.co_names}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

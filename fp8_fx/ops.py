@@ -3,6 +3,8 @@
 `linear` is what a rewritten graph shows. It checks its arguments, brings the gradient, and
 decomposes into `launch`, the opaque op that Inductor's code calls. `quantize` decomposes into
 ATen ops, so that Inductor can fuse it with whatever comes before.
+
+Graphs pass a weight's codes as bytes, because `opcheck` cannot compare e4m3 tensors.
 """
 
 import dataclasses
@@ -76,6 +78,7 @@ def _launch(
             choices[key] = choice
     if x.storage_offset() * x.itemsize % 16:  # TMA needs an aligned start.
         x = x.clone()
+    codes = [each.view(E4M3) for each in codes]
     return choice.runner(Operands(x, codes, scales, biases, x_scale, residual))
 
 
@@ -150,7 +153,8 @@ def _validate(problem: Problem, operands: Operands, weights: Sequence[Any], kern
     )
     for width, weight, scale, bias in zip(widths, codes, scales, biases, strict=True):
         require(
-            weight.dtype == E4M3 and weight.shape == (width, depth), "codes must be e4m3 [N, K]"
+            weight.dtype in (E4M3, torch.uint8) and weight.shape == (width, depth),
+            "codes must be e4m3 [N, K]",
         )
         require(scale.dtype == torch.float32 and scale.shape == (width, 1), "scales are f32 [N, 1]")
         require(bias is None or bias.shape == (width,), "a bias must be [N]")
@@ -207,7 +211,8 @@ class _StraightThrough(torch.autograd.Function):
             grad = grad.reshape(-1, problem.widths[index])
             if needs_x:
                 if weight is None:
-                    weight = reference.dequantize(operands.codes[index], operands.scales[index])
+                    codes = operands.codes[index].view(E4M3)
+                    weight = reference.dequantize(codes, operands.scales[index])
                 part = (grad @ weight.to(grad.dtype)).view(x.shape)
                 grad_x = part if grad_x is None else grad_x + part
             grad_biases.append(grad.sum(0) if needs[index] else None)

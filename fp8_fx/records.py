@@ -86,7 +86,7 @@ def add(
 
 def _open(owner: Any, options: str) -> Ledger:
     owned = ledgers.setdefault(owner, {})
-    owned[options] = owned.pop(options, None) or Ledger()
+    owned[options] = owned.pop(options, Ledger())
     return owned[options]
 
 

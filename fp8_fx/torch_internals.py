@@ -199,6 +199,12 @@ def inductor(module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, A
     return compile_fx(module, inputs, config_patches=options)
 
 
+def cache_tag(tag: str) -> Any:
+    """A context in which `tag` is part of every compile cache's key."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {tag}")
+
+
 def as_static_example(tensor: Tensor) -> Tensor:
     return TracingContext.get().fake_mode.from_tensor(tensor, static_shapes=True)  # type: ignore[union-attr]
 

@@ -9,7 +9,13 @@ def arguments(count=1, grad=False):
     weights = [torch.randn(16, 32, requires_grad=grad) for _ in range(count)]
     codes, scales = zip(*(reference.quantize(each.detach()) for each in weights), strict=True)
     biases = [torch.randn(16, requires_grad=grad), None, None][:count]
-    return [torch.randn(2, 3, 32, requires_grad=grad), list(codes), list(scales), biases, weights]
+    return [
+        torch.randn(2, 3, 32, requires_grad=grad),
+        [each.view(torch.uint8) for each in codes],
+        list(scales),
+        biases,
+        weights,
+    ]
 
 
 @pytest.mark.parametrize("grad", [False, True])

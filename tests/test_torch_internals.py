@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fp8_fx import torch_internals
-from tests.helpers import mlp
+from tests.helpers import Layer, mlp
 
 
 def trace(model, *inputs, **arguments):
@@ -68,7 +68,7 @@ def test_a_copied_graph_keeps_sources_static_marks_and_examples():
 
 @pytest.mark.parametrize("method", [False, True])
 def test_the_compiled_call_and_its_options_can_be_found(method):
-    model, x = mlp(4, 2), torch.ones(3, 4)
+    model, x = Layer(lambda m, x: x + 1), torch.ones(3, 4)
     seen = trace(model.forward if method else model, x, options={"ours": 1})
     ((_, arguments),) = seen["calls"]
     assert arguments[0] is x

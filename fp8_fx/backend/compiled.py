@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, fx, nn
+import torch
+from torch import Tensor, fx
 
 from fp8_fx import records, torch_internals
 from fp8_fx.backend import lowering
@@ -164,20 +165,22 @@ class CompiledGraph:
     def _pack(
         self, rewritten: Rewritten, weights: dict[int, Tensor], scope: Scope
     ) -> tuple[list[Tensor], list[tuple[int, Shadow]], list[tuple[int, Tensor]]]:
-        packed, shadows, stored = [], {}, {}
+        packed: list[Tensor] = []
+        shadows, stored = [], []
         for position, window in rewritten.windows:
             weight, place = weights[position], scope.places[position][0]
             if isinstance(weight, FP8Weight):
-                whole, stored[position] = weight.packed, weight.codes
+                whole = weight.packed
+                stored.append((position, weight.codes))
             else:
-                owner, attribute = scope.catalog.modules.get(place.path), place.attribute
-                if not isinstance(owner, nn.Module):
-                    owner = weight.untyped_storage()
-                    attribute = (weight.storage_offset(), weight.shape, weight.stride())
-                shadow = shadow_of(owner, attribute, weight, window.transposed)
-                whole, shadows[position, shadow] = shadow.packed, None
-            packed += whole.channels(window.start, window.stop)
-        return packed, list(shadows), list(stored.items())
+                owner = scope.catalog.modules.get(place.path)
+                shadow = shadow_of(owner, place.attribute, weight, window.transposed)
+                whole = shadow.packed
+                shadows.append((position, shadow))
+            codes, scale = whole.channels(window.start, window.stop)
+            with torch.inference_mode(False):
+                packed += [codes.view(torch.uint8), scale]
+        return packed, shadows, stored
 
     def _compile(
         self, rewritten: Rewritten, inputs: Sequence[Any] | None, packed: list[Tensor]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fp8_fx import torch_internals
@@ -20,7 +19,5 @@ def lower(
     # Inductor may edit the graph it gets, and the report shows ours.
     module = torch_internals.copy_graph(rewritten.module)
     # Its caches know our ops by name only, but hold what they decomposed into.
-    with torch.compiler.config.patch(
-        cache_key_tag=f"{torch.compiler.config.cache_key_tag} fp8_fx {source_hash()}"
-    ):
+    with torch_internals.cache_tag(f"fp8_fx {source_hash()}"):
         return torch_internals.inductor(module, examples, options)

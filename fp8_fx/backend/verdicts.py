@@ -70,7 +70,7 @@ def describe(
     uses: Uses, weights: Mapping[int, Tensor], scope: Scope, decisions: Mapping[int, Decision],
     rewritten: Rewritten, kernel: str,
 ) -> list[Layer]:  # fmt: skip
-    fused = defaultdict(list)
+    fused: dict[int, list[str]] = defaultdict(list)
     for note in rewritten.notes:
         fused[note.position] += note.fused
     layers = [_nameless(refusal) for refusal in uses.nameless]

@@ -42,11 +42,13 @@ def exact_operands(problem: Problem, tokens: int, device: torch.device) -> Opera
         [whole(1, width, depth).to(E4M3) for width in problem.widths],
         [uniform(1, 2, width, 1) / math.sqrt(depth) for width in problem.widths],
         [
-            dtype and uniform(-1, 1, width).to(dtype)
+            uniform(-1, 1, width).to(dtype) if dtype else None
             for width, dtype in zip(problem.widths, problem.biases, strict=True)
         ],
         x_scale,
-        problem.residual and uniform(-1, 1, tokens, problem.widths[0]).to(problem.residual),
+        uniform(-1, 1, tokens, problem.widths[0]).to(problem.residual)
+        if problem.residual
+        else None,
     )
 
 

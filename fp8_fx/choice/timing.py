@@ -29,7 +29,7 @@ def time_runners(runners: dict[str, Runner], operands: Operands) -> dict[str, fl
         operands._replace(codes=[noise(each) for each in operands.codes])
         for _ in range(min(-(-3 * cache // size), _CALLS))
     ]
-    eviction = torch.empty(2 * cache, dtype=torch.int8, device=device)
+    eviction = torch.empty(cache // 2, dtype=torch.float32, device=device)  # twice L2
     spacer = torch.zeros(1, device=device)
     events: dict[str, list[tuple[torch.Event, torch.Event]]] = {name: [] for name in runners}
     for _ in range(_ROUNDS):

@@ -41,7 +41,8 @@ def scale_and_bias(
     bias = tl.zeros(columns.shape, tl.float32)
     for index in tl.static_range(tl.constexpr(B.weights)):
         if biases[index] is not None:
-            bias += tl.load(biases[index] + columns, inside & (which == index), 0.0).to(tl.float32)
+            wanted = columns < tl.where(which == index, width, 0)
+            bias += tl.load(biases[index] + columns, wanted, 0.0).to(tl.float32)
     y = total * tl.minimum(scale, FLOAT32_MAX, tl.PropagateNan.ALL)
     if B.gain != 1:
         y *= B.gain

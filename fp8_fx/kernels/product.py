@@ -38,7 +38,7 @@ def _locate(tile: tl.tensor, tokens: tl.tensor, widths: tl.tuple, B: tl.constexp
     first = tile // per_group * GROUP
     height = tl.minimum(tl.cdiv(tokens, B.tokens) - first, GROUP)
     column = tile % per_group // height
-    which = 0
+    which = tl.full([], 0, tl.int32)
     for index in tl.static_range(len(widths) - 1):
         count = tl.cdiv(widths[index], B.channels)
         beyond = (which == index) & (column >= count)
@@ -81,7 +81,7 @@ def _store(
     scale = _pick(scales, which, len(widths))
     y = activate(scale_and_bias(total, x_scale, scale, biases, which, columns, width, B), B)
     if B.gated:
-        y *= scale_and_bias(up, x_scale, scales[1], biases, 1, columns, width, B)
+        y *= scale_and_bias(up, x_scale, scales[1], biases, which + 1, columns, width, B)
     offsets = rows.to(tl.int64) * width + columns[None, :]
     inside = (rows < tokens) & (columns[None, :] < width)
     if residual is not None:

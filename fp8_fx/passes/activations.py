@@ -24,7 +24,7 @@ def fuse_activations(graph: fx.Graph) -> None:
     for call in filter(calls.is_bare, calls.calls(graph)):
         links = calls.chain(call)
         found = links and _activation_of(links)
-        if found:
+        if found and nodes.needs_grad(found[1][-1]) == nodes.needs_grad(links[-1]):
             activation, formula = found
             # The formula needs no other input, so the call stays where it is.
             formula[-1].replace_all_uses_with(links[-1])

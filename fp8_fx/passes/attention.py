@@ -83,7 +83,7 @@ def _spell_out(node: fx.Node, recorder: _Recorder) -> None:
         torch.set_grad_enabled(first.requires_grad),
         recorder,
     ):
-        results = SPELLED_OUT[nodes.name_of(node)](*args, **kwargs)  # type: ignore[operator]
+        results = SPELLED_OUT[nodes.name_of(node)](*args, **kwargs)
 
     pairs = {node: results} if single else {user: results[user.args[1]] for user in node.users}
     for old, result in pairs.items():

@@ -126,7 +126,8 @@ def _passes_on(node: fx.Node) -> bool:
 
 def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Match | Reason:
     name = name_of(node)
-    x, operand, bias = (place and argument(node, *place) for place in _FORMS[name])
+    arguments: list[Any] = [place and argument(node, *place) for place in _FORMS[name]]
+    x, operand, bias = arguments
     sources = origins.get(operand, ())
     if not sources and name != "linear":
         return Reason("the weight is the left operand of the product", _AS_LINEAR)

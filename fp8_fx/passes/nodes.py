@@ -61,8 +61,7 @@ def written(node: fx.Node) -> list[fx.Node]:
     if (
         renormalizes
         or opaque
-        or ("::" in name_of(node)
-        and torch_internals.schema_writes(node.target))
+        or ("::" in name_of(node) and torch_internals.schema_writes(node.target))
     ):
         return node.all_input_nodes
     targets = [node.kwargs.get("out"), node.args[:1] if is_in_place(node) else None]

@@ -89,9 +89,8 @@ def as_text(layers: Sequence[Layer], graphs: int, breaks: Sequence[GraphBreak]) 
     lines = [*summary(layers, graphs, len(breaks)), ""]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if cards := {layer.prediction.card for layer in layers if layer.prediction}:
-        lines.append(
-            f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {', '.join(sorted(cards))}."
-        )
+        where = ", ".join(sorted(cards))
+        lines.append(f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {where}.")
     reasons = defaultdict(list)
     for name, (layer, *_) in groups:
         if layer.reason:

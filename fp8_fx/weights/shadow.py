@@ -67,6 +67,9 @@ def fits(shadow: Shadow, weight: Tensor) -> bool:
 
 
 def shadow_of(owner: Any, attribute: Any, weight: Tensor, transposed: bool) -> Shadow:
+    if owner is None:  # A parameter outside any module.
+        owner = weight.untyped_storage()
+        attribute = (weight.storage_offset(), weight.shape, weight.stride())
     with lock:
         owned = shadows.setdefault(owner, {})
         shadow = owned.get((attribute, transposed))

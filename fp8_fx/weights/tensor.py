@@ -73,6 +73,18 @@ class FP8Weight(Tensor):
             raise _refusal("assigning `.data` of another shape, dtype or device")
         self.detach().copy_(value)
 
+    def share_memory_(self) -> "FP8Weight":
+        for each in self.packed:
+            each.share_memory_()
+        return self
+
+    def storage(self) -> Any:
+        """safetensors asks for this, and would fail with a message about invalid storage."""
+        raise RuntimeError(
+            "An FP8 weight is two tensors, codes and scales. Save it with "
+            "torch.save(model.state_dict()), not with safetensors or save_pretrained."
+        )
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FP8Weight({self.setting.scheme}, {list(self.shape)}, {self.dtype}, {self.device})"
 
@@ -120,9 +132,12 @@ def restore(state: dict[str, Any]) -> Tensor:
             f"This FP8 weight has format {state['version']}; upgrade fp8_fx to load it."
         )
     weight = FP8Weight(
-        Packed(state["codes"].view(E4M3), state["scale"]), Setting(**state["setting"]), state["transposed"],
-        state["dtype"], state["layout"],
-    )  # fmt: skip
+        Packed(state["codes"].view(E4M3), state["scale"]),
+        Setting(**state["setting"]),
+        state["transposed"],
+        state["dtype"],
+        state["layout"],
+    )
     return torch.nn.Parameter(weight, requires_grad=False) if state["parameter"] else weight
 
 
@@ -207,7 +222,7 @@ def _addmm(func: Any, bias: Tensor, x: Tensor, weight: Tensor, **factors: Any) -
 
 def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return attention.SPELLED_OUT[torch_internals.operator_name(func) or ""](*args, **kwargs)  # type: ignore[operator]
+        return attention.SPELLED_OUT[torch_internals.operator_name(func)](*args, **kwargs)
     except attention.Unsupported:
         return NotImplemented
 

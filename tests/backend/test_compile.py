@@ -102,7 +102,7 @@ def test_weights_reach_inductor_as_static_inputs(monkeypatch):
     assert set(seen[0]) == {
         (f32, 2, False),
         (f32, 1, True),
-        (torch.float8_e4m3fn, 2, True),
+        (torch.uint8, 2, True),
         (f32, 2, True),
     }
 

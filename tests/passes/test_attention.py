@@ -63,7 +63,9 @@ def test_multihead_attention(monkeypatch, call, converted):
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
-    "masks", [{}, {"mask": CAUSAL}, {"src_key_padding_mask": PADDING}], ids=",".join
+    "masks",
+    [{}, {"mask": CAUSAL, "is_causal": True}, {"src_key_padding_mask": PADDING}],
+    ids=",".join,
 )
 @pytest.mark.parametrize("style", [{}, {"norm_first": True, "activation": "gelu"}], ids=",".join)
 def test_transformer_encoder(monkeypatch, style, masks, grad):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import nn
 
 import fp8_fx
@@ -99,6 +100,7 @@ def assigned(model):
 
 ROUND_TRIPS = {
     "to": lambda model: model.to(torch.bfloat16).to("cpu").half().float(),
+    "shared": lambda model: model.share_memory(),
     "deepcopy": copy.deepcopy,
     "pickle": lambda model: pickle.loads(pickle.dumps(model)),
     "state_dict": saved_and_loaded,
@@ -197,3 +199,8 @@ def test_a_meta_weight_is_refused_before_anything_changes():
     with pytest.raises(ValueError, match="'1' is on the meta device"):
         fp8_fx.quantize_(model)
     assert type(model[0].weight) is nn.Parameter
+
+
+def test_safetensors_is_refused_with_the_way_out(tmp_path):
+    with pytest.raises(RuntimeError, match=r"Save it with torch\.save"):
+        save_file(pair(32, 16)[1].state_dict(), tmp_path / "weights")
