@@ -68,7 +68,7 @@ def layer_cells(depth: int, width: int, counts: list[int]) -> Iterator[Cell]:
         yield Cell({"layer": f"{depth}×{width}", "tokens": tokens}, calls, runs)
 
 
-def model_cells(model: str, small: bool) -> Iterator[Cell]:
+def model_cells(model: str, small: bool = False) -> Iterator[Cell]:
     batch, tokens, blocks = MODELS[model]
     is_llama, group = model.startswith("Llama"), GROUP
     width, vocabulary = (4096, 128_256) if is_llama else (1024, 1000)
@@ -88,6 +88,12 @@ def model_cells(model: str, small: bool) -> Iterator[Cell]:
 
     names = [name for name in available(DEVICE) if name != "weight_only"]
     yield Cell({"model": model}, 1, {n: functools.partial(run, prepare(n, stack)) for n in names})
+
+
+def small_cells() -> Iterator[Cell]:
+    yield from layer_cells(32, 48, [3])
+    for model in MODELS:
+        yield from model_cells(model, small=True)
 
 
 def warm_up(cell: Cell) -> dict[str, Any]:
@@ -185,10 +191,9 @@ def main() -> None:
     if DEVICE.type == "cpu" and not arguments.dry_run:
         parser.error("no GPU was found; --dry-run exercises the code on a CPU")
 
-    jobs = [functools.partial(model_cells, model, arguments.dry_run) for model in MODELS]
+    jobs = [functools.partial(model_cells, model) for model in MODELS]
     if arguments.dry_run:
-        jobs = [jobs[0], jobs[-1], functools.partial(layer_cells, 32, 48, [3])]
-        card, together = "none (dry run)", len(jobs)
+        jobs, card, together = [functools.partial(small_cells)], "none (dry run)", 1
     else:
         halves = (TOKENS[::2], TOKENS[1::2])
         jobs += [

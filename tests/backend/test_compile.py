@@ -111,6 +111,7 @@ SECOND_PROCESS = """
 import json, sys, torch
 from torch._dynamo.utils import counters
 torch.manual_seed(0)
+torch.set_num_threads(int(sys.argv[1]))
 model = torch.nn.Sequential(torch.nn.Linear(32, 16))
 with torch.no_grad():
     y = torch.compile(model, backend="fp8_fx")(torch.randn(3, 32))
@@ -123,7 +124,8 @@ def test_a_second_process_needs_no_import_and_reuses_the_caches(tmp_path):
     model, x = mlp(32, 16), torch.randn(3, 32)
     with torch.no_grad():
         compiled(model)(x)
-    output = subprocess.check_output([sys.executable, "-c", SECOND_PROCESS], cwd=tmp_path)
+    command = [sys.executable, "-c", SECOND_PROCESS, str(torch.get_num_threads())]
+    output = subprocess.check_output(command, cwd=tmp_path)
     y, hits = json.loads(output)
     assert_matches(torch.tensor(y), simulate(model, x))
     assert hits == 1

@@ -70,7 +70,7 @@ def test_reduce_overhead_replays_and_follows_new_weights(converted):
         torch.compiler.cudagraph_mark_step_begin()
         assert_matches(fast(x.normal_()), simulate(original, x))
     assert not counters["inductor"]["cudagraph_skips"]
-    assert torch._inductor.cudagraph_trees.get_manager(0, False).get_roots()
+    assert list(torch._inductor.cudagraph_trees.get_manager(0, False).get_roots())
     assert dynamo_graphs() == 1
 
 

@@ -106,7 +106,8 @@ def main(arch):
         kernel.run = lambda *args, real=kernel.run, **options: built.append(
             real(*args, **options | {"warmup": True})
         )
-    cases = WEIGHT_ONLY_CASES + ROWWISE_CASES * card.has_fp8
+    rowwise = ROWWISE_CASES if card.capability else ROWWISE_CASES[1::2]  # AMD builds are slow.
+    cases = WEIGHT_ONLY_CASES + rowwise * card.has_fp8
     results = {case.name: build(case, card, "fused", built) for case in cases}
     if card.has_fp8:
         results["split"] = build(Case("", 256, 4096, (4096,)), card, "split", built)

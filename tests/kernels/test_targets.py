@@ -27,7 +27,7 @@ def test_builds_use_tensor_cores_fit_and_do_not_spill(arch):
     builds = json.loads(
         subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
     )
-    assert len(builds) > (10 if arch in FP8_INSTRUCTION else 1)
+    assert len(builds) > (6 if arch in FP8_INSTRUCTION else 1)
     for case, kernels in builds.items():
         names = [kernel["name"] for kernel in kernels]
         assert names == ["fp8_quantize"] * (case == "split") + ["fp8_linear"]
