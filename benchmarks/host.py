@@ -52,6 +52,12 @@ def dispatch() -> None:
     )
     launcher = launch.Fused(problem, H100, candidate_tiles(problem, H100)[0])
     op = torch.ops.fp8_fx.launch.default
+    library = torch.library.Library("fp8_fx_benchmark", "DEF")
+    library.define(str(op._schema).removeprefix("fp8_fx::"))
+    library.impl("launch", lambda *_: [], "CompositeExplicitAutograd")
+    empty = torch.ops.fp8_fx_benchmark.launch.default
+    floor = microseconds(lambda: empty(x, [codes], [scale], [bias], None, None, call), 2000)
+    print(f"dispatch of an empty Python op with the same arguments: {floor:.1f} µs")
     for label, runner in (
         ("to the launcher", lambda _: []),
         ("to Triton, with allocations", launcher),

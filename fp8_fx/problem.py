@@ -19,7 +19,7 @@ LARGEST_BUCKET = 8192
 
 def bucket(tokens: int) -> int:
     """Token counts share kernels and tunings up to the next power of two."""
-    return min(1 << max(tokens - 1, 0).bit_length(), LARGEST_BUCKET)
+    return 1 << (tokens - 1).bit_length() if tokens < LARGEST_BUCKET else LARGEST_BUCKET
 
 
 @dataclass(frozen=True)

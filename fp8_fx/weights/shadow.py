@@ -6,52 +6,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_fx.torch_internals import is_unwritten, version
+from fp8_fx.torch_internals import is_unwritten
 from fp8_fx.weights.packing import Packed, pack
-from fp8_fx.weights.watch import Watch, checksum, lock, reading, watches
+from fp8_fx.weights.watch import Watch, lock, reading, watches
 
 
 class Shadow:
     """It refers to its weight's storage only weakly, and keeps its own address for life."""
 
-    packed: Packed
-    state: tuple[Any, ...] | None = None
-
-    def __init__(self, transposed: bool) -> None:
+    def __init__(self, weight: Tensor, transposed: bool) -> None:
         self.transposed = transposed
+        self._quantize(weight, _watch_of(weight), None)
 
     def is_current(self, weight: Tensor) -> bool:
         """The test that every call makes. False only means that `update` must look closer."""
         return (
             is_unwritten(weight)
             and weight.untyped_storage() is self.storage()
-            and self.state == self._state(weight, self.watch.writes)
+            and self.contents == self.watch.writes
+            and self.offset == weight.storage_offset()
+            and self.stride == weight.stride()
         )
 
     def follows(self, weight: Tensor) -> bool:
         return weight.untyped_storage() is self.storage()
 
-    @staticmethod
-    def _state(weight: Tensor, writes: int) -> tuple[Any, ...]:
-        return writes, version(weight), weight.storage_offset(), weight.stride()
-
     def update(self, weight: Tensor, force: bool = False) -> None:
         """Requantize in place if `weight` has changed, or is another tensor of the same shape."""
         with lock:
-            first, storage = self.state is None, weight.untyped_storage()
-            if storage not in watches:
-                watches[storage] = Watch(weight)
-            watch = watches[storage]
-            writes = watch.poll(weight)
-            state = self._state(weight, writes if watch.markable else checksum(weight))
-            if not (first or force) and self.follows(weight) and state == self.state:
-                return
-            with reading([(weight, watch)]):
-                matrix = weight.detach().T if self.transposed else weight.detach()
-                self.packed = pack(matrix, None if first else self.packed)
-            if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
-                torch.cuda.current_stream(weight.device).synchronize()  # Any stream may read next.
-            self.storage, self.watch, self.state = weakref.ref(storage), watch, state
+            watch = _watch_of(weight)
+            moved = (self.offset, self.stride) != (weight.storage_offset(), weight.stride())
+            if (
+                force
+                or moved
+                or not self.follows(weight)
+                or self.contents != watch.contents(weight)
+            ):
+                self._quantize(weight, watch, self.packed)
+
+    def _quantize(self, weight: Tensor, watch: Watch, into: Packed | None) -> None:
+        with reading([(weight, watch)]):
+            contents = watch.contents(weight)
+            self.packed = pack(weight.detach().T if self.transposed else weight.detach(), into)
+        if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(weight.device).synchronize()  # Any stream may read next.
+        self.storage, self.watch = weakref.ref(weight.untyped_storage()), watch
+        self.contents, self.offset, self.stride = contents, weight.storage_offset(), weight.stride()
+
+
+def _watch_of(weight: Tensor) -> Watch:
+    storage = weight.untyped_storage()
+    if storage not in watches:
+        watches[storage] = Watch(weight)
+    return watches[storage]
 
 
 # A shadow belongs to a module's attribute, not to a tensor, so it outlives `assign=True`.
@@ -74,7 +81,7 @@ def shadow_of(owner: Any, attribute: Any, weight: Tensor, transposed: bool) -> S
         owned = shadows.setdefault(owner, {})
         shadow = owned.get((attribute, transposed))
         if shadow is None or not fits(shadow, weight):
-            shadow = Shadow(transposed)
-        shadow.update(weight)
-        owned[attribute, transposed] = shadow
+            shadow = owned[attribute, transposed] = Shadow(weight, transposed)
+        else:
+            shadow.update(weight)
         return shadow

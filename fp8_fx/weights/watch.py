@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fp8_fx.torch_internals import is_unwritten, mark_unwritten
+from fp8_fx.torch_internals import is_unwritten, mark_unwritten, version
 
 lock = threading.RLock()
 
@@ -29,11 +29,20 @@ class Watch:
         self.writes = 0
         self.readers = 0
 
-    def poll(self, weight: Tensor) -> int:
+    def poll(self, weight: Tensor) -> None:
         if self.markable and not self.readers and not is_unwritten(weight):
             self.writes += 1
             self.markable = mark_unwritten(weight)  # `share_memory_` swaps the memory.
-        return self.writes
+
+    def contents(self, weight: Tensor) -> object:
+        """A value that changes when `weight` does."""
+        self.poll(weight)
+        if self.markable:
+            return self.writes
+        if not weight.is_cpu:  # A checksum would stall the GPU on every call.
+            return "version", version(weight)
+        data = weight.detach().flatten().contiguous().view(torch.uint8)
+        return "checksum", zlib.crc32(data.numpy().data)
 
 
 watches: weakref.WeakKeyDictionary[torch.UntypedStorage, Watch] = weakref.WeakKeyDictionary()
@@ -46,19 +55,14 @@ def reading(weights: Sequence[tuple[Tensor, Watch]]) -> Iterator[None]:
         for weight, watch in weights:
             watch.poll(weight)
             watch.readers += 1
+    versions = [version(weight) for weight, _ in weights]
     try:
         yield
     finally:
         with lock:
-            for weight, watch in weights:
+            for (weight, watch), before in zip(weights, versions, strict=True):
                 watch.readers -= 1
+                watch.writes += version(weight) != before  # An opaque call in the body wrote.
                 # Marking while another thread takes a pointer would move the memory under it.
                 if watch.markable and not watch.readers and not is_unwritten(weight):
                     mark_unwritten(weight)
-
-
-def checksum(weight: Tensor) -> int:
-    """For memory that cannot be marked, such as a mapped file. On a GPU this would stall."""
-    if not weight.is_cpu:
-        return 0
-    return zlib.crc32(weight.detach().flatten().contiguous().view(torch.uint8).numpy().data)

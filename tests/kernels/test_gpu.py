@@ -134,7 +134,7 @@ def test_a_chain_of_launches_waits_for_each_link(tokens):
 )
 def test_more_than_two_to_the_31_elements(tokens, depth, width):
     case = Case("", tokens, depth, (width,))
-    small = exact_operands(Case("", 0, depth, (min(width, 4099),)).problem, min(tokens, 7), DEVICE)
+    small = exact_operands(Case("", 1, depth, (min(width, 4099),)).problem, min(tokens, 7), DEVICE)
 
     def tiled(tensor, count):
         return tensor[torch.arange(count, device=DEVICE) % len(tensor)]
