@@ -23,7 +23,9 @@ def compile_graph(
     graph = CompiledGraph(module, parse_options(options, mode), options_key(options, mode))
     if options:
         torch_internals.replace_backend_options(snapshot(options))
-    graph.bind(example_inputs, tracing=True)
+    # DistributedDataParallel passes fake examples, so its graphs are bound on their first call.
+    if not any(map(torch_internals.is_plain, example_inputs)):
+        graph.bind(example_inputs, tracing=True)
     return graph.run
 
 

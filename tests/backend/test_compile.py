@@ -276,3 +276,22 @@ assert fp8_fx.report(fast).layers["0"].kernel == "reference"
 
 def test_it_runs_where_triton_is_absent():
     assert subprocess.run([sys.executable, "-c", WITHOUT_TRITON]).returncode == 0
+
+
+@pytest.mark.inductor
+def test_distributed_data_parallel(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = f"file://{tmp_path / 'store'}"
+    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+    try:
+        model = Layer(lambda m, x: (m.a(x), m.b(x.sin())), a=nn.Linear(600, 600), b=nn.Linear(600, 600))
+        fast = compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
+        x = torch.randn(3, 600)
+        outputs = fast(x)
+        sum(outputs).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    for got, expected in zip(outputs, simulate(model, x), strict=True):
+        assert_matches(got, expected)
+    assert len(fp8_fx.report(fast).graphs) == 2  # one for each bucket of gradients
+    torch.testing.assert_close(model.a.weight.grad, x.sum(0).expand(600, 600))
