@@ -284,7 +284,9 @@ def test_distributed_data_parallel(tmp_path, monkeypatch):
     store = f"file://{tmp_path / 'store'}"
     torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
     try:
-        model = Layer(lambda m, x: (m.a(x), m.b(x.sin())), a=nn.Linear(600, 600), b=nn.Linear(600, 600))
+        model = Layer(
+            lambda m, x: (m.a(x), m.b(x.sin())), a=nn.Linear(600, 600), b=nn.Linear(600, 600)
+        )
         fast = compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
         x = torch.randn(3, 600)
         outputs = fast(x)
