@@ -17,6 +17,8 @@ TOKENS = sympy.Symbol("tokens", positive=True, integer=True)
 # vendors' dense peaks. FP8 doubles them.
 _RATE = {"sm_80": 2.3e12, "sm_90": 5.9e12, "sm_100": 12e12, "gfx942": 3.4e12, "gfx950": 7.8e12}
 _OTHER_RATE = 1.0e12
+# The share of that rate left beside decoding weight-only codes, as measured on an H200.
+_DECODING_SHARE = 0.72
 # Fitted on an H100: the share of peak bandwidth reached, and the fixed seconds of a call.
 _BANDWIDTH_SHARE = 0.92
 _LAUNCH = 3.5e-6
@@ -32,8 +34,11 @@ class Prediction(NamedTuple):
     break_even: int | None  # tokens from which FP8 always wins; None if it does not pay off
 
 
-def _rate(card: Card, fp8: bool) -> float:
-    return _RATE.get(card.arch, _OTHER_RATE) * card.processors * (2 if fp8 else 1)
+def _rate(card: Card, scheme: str | None) -> float:
+    rate = _RATE.get(card.arch, _OTHER_RATE) * card.processors
+    if scheme is None:
+        return rate
+    return rate * (2 if SCHEMES[scheme].quantizes_input else _DECODING_SHARE)
 
 
 _DEPTH, _WIDTH = sympy.symbols("depth width", positive=True, integer=True)
@@ -45,7 +50,7 @@ def seconds(card: Card, scheme: str | None) -> sympy.Expr:
     bandwidth = card.bandwidth * _BANDWIDTH_SHARE
     weight = _DEPTH * _WIDTH * (1 if scheme else 2)
     traffic = weight + TOKENS * (_DEPTH * (1 if quantizes else 2) + 2 * _WIDTH)
-    work = 2 * TOKENS * _DEPTH * _WIDTH / _rate(card, quantizes)
+    work = 2 * TOKENS * _DEPTH * _WIDTH / _rate(card, scheme)
     # Quantizing reads two bytes and writes one before the product can start.
     before = _HANDSHAKE + 3 * TOKENS * _DEPTH / bandwidth if quantizes else 0
     return _LAUNCH + before + sympy.Max(traffic / bandwidth, work)
@@ -70,7 +75,6 @@ def tiled_seconds(problem: Problem, card: Card, tile: Tile) -> float:
     occupied = math.ceil(count * tile.split_k / card.processors) * card.processors / tile.split_k
     width = sum(problem.widths)
     padded = occupied * tile.tokens * tile.channels * (2 if problem.gated else 1) / width
-    quantizes = SCHEMES[problem.setting.scheme].quantizes_input
-    work = 2 * padded * problem.depth * width / _rate(card, quantizes)
+    work = 2 * padded * problem.depth * width / _rate(card, problem.setting.scheme)
     sizes = {TOKENS: problem.tokens, _DEPTH: problem.depth, _WIDTH: width}
     return max(float(seconds(card, problem.setting.scheme).subs(sizes)), _LAUNCH + work)

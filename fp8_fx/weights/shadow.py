@@ -14,6 +14,8 @@ from fp8_fx.weights.watch import Watch, lock, reading, watches
 class Shadow:
     """It refers to its weight's storage only weakly, and keeps its own address for life."""
 
+    offset: Any
+
     def __init__(self, weight: Tensor, transposed: bool) -> None:
         self.transposed = transposed
         self._quantize(weight, _watch_of(weight), None)
