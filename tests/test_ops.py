@@ -1,7 +1,11 @@
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
 from fp8_fx import ops, reference
+from fp8_fx.choice.select import Choice
 from fp8_fx.problem import Problem
 
 
@@ -62,3 +66,20 @@ def test_quantization_rounds_to_nearest_even_and_clamps():
         torch.tensor([448.0, 17, 19, -31.5, 2**-10, 3 * 2**-10, 1000]), 448
     )
     assert scale.tolist() == [1] and codes.float().tolist() == [448, 16, 20, -32, 0, 2**-8, 448]
+
+
+def test_a_launch_switches_to_its_tensors_device(monkeypatch):
+    current, second = [0], torch.device("cuda", 1)
+
+    @contextlib.contextmanager
+    def switch(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    monkeypatch.setitem(ops.choices, ("call", 4, second), Choice("fused", lambda _: current[-1]))
+    x = mock.Mock(shape=(3, 32), device=second, is_cuda=True, itemsize=2)
+    x.numel.return_value, x.storage_offset.return_value = 96, 0
+    assert ops._launch(x, [], [], [], None, None, "call") == 1 and current == [0]
