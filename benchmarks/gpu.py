@@ -10,7 +10,6 @@ import importlib.metadata
 import json
 import logging
 import os
-import random
 import statistics
 import sys
 import tempfile
@@ -116,7 +115,7 @@ def warm_up(cell: Cell) -> dict[str, Any]:
 
 
 def median_microseconds(cell: Cell) -> dict[str, float]:
-    """Contenders take turns in random order, so that heat and the power limit affect all."""
+    """Contenders take turns, so that heat and the power limit affect all alike."""
     replays: dict[str, Callable[[], Any]] = dict(cell.runs)
     if DEVICE.type == "cuda":
         for name, run in cell.runs.items():
@@ -129,9 +128,9 @@ def median_microseconds(cell: Cell) -> dict[str, float]:
                 graph.capture_end()
             replays[name] = graph.replay
     times: dict[str, list[float]] = {name: [] for name in replays}
-    order = random.Random(0)
-    for _ in range(ROUNDS):
-        for name in order.sample(list(replays), len(replays)):
+    for turn in range(ROUNDS):
+        names = list(replays)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(_seconds(replays[name]) / cell.calls * 1e6)
     return {name: round(statistics.median(each), 2) for name, each in times.items()}
 

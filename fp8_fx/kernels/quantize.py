@@ -80,12 +80,6 @@ def quantize_rows(
 
 
 @triton.jit
-def _announce(done: tl.tensor, blocks: tl.tensor) -> None:
-    tl.debug_barrier()  # One thread releases the stores of all.
-    tl.atomic_add(done, blocks, sem="release")
-
-
-@triton.jit
 def quantize_once(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, flags: tl.tensor, tokens: tl.tensor,
     B: tl.constexpr,
@@ -102,17 +96,11 @@ def quantize_once(
     drawn = tl.atomic_add(flags, 2, sem="relaxed")
     side = drawn & 1
     ticket = drawn >> 1
-    unannounced = 0
     while ticket < blocks:
         quantize_rows(x, codes, scales, ticket, tokens, B)
-        unannounced += 1
-        # Announcing waits for the stores to land, so it is put off until the last round.
-        if ticket + tl.num_programs(0) >= blocks:
-            _announce(flags + DONE_AT + side, unannounced)
-            unannounced = 0
+        tl.debug_barrier()  # One thread releases the stores of all.
+        tl.atomic_add(flags + DONE_AT + side, 1, sem="release")
         ticket = tl.atomic_add(flags, 2, sem="relaxed") >> 1
-    if unannounced > 0:
-        _announce(flags + DONE_AT + side, unannounced)
     if ticket == blocks + tl.num_programs(0) - 1:  # Every program draws one ticket too many.
         tl.store(flags, 1 - side)
         tl.store(flags + DONE_AT + 1 - side, 0)
