@@ -49,6 +49,11 @@ ROWWISE_CASES = [
     Case("ragged-width", 512, 768, (50257,)),
     Case("ragged-depth", 512, 1001, (4096,)),
 ]
+# A build takes seconds, so other cards get one case for each kind of main loop and store.
+ON_EVERY_CARD = {
+    *("decode-qkv", "decode-split-k", "few-gated"),
+    *("prefill-qkv", "prefill-gated", "ragged-width"),
+}
 WEIGHT_ONLY_CASES = [
     Case("weight-only-decode", 1, 4096, (4096,), options={"setting": WEIGHT_ONLY}),
     Case("weight-only-prefill", 4096, 4096, (4096, 4096), F16, GATE | {"setting": WEIGHT_ONLY}),
@@ -106,7 +111,7 @@ def main(arch):
         kernel.run = lambda *args, real=kernel.run, **options: built.append(
             real(*args, **options | {"warmup": True})
         )
-    rowwise = ROWWISE_CASES if card.capability else ROWWISE_CASES[1::2]  # AMD builds are slow.
+    rowwise = [case for case in ROWWISE_CASES if arch == "sm_90" or case.name in ON_EVERY_CARD]
     cases = WEIGHT_ONLY_CASES + rowwise * card.has_fp8
     results = {case.name: build(case, card, "fused", built) for case in cases}
     if card.has_fp8:
