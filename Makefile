@@ -15,8 +15,9 @@ test: $(VENV)/installed-dev
 	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-oldest: $(OLDEST_VENV)/installed
-	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal -k "not (gfx or sm_80 or sm_86)" \
-		tests/backend tests/kernels tests/passes tests/test_ops.py tests/test_torch_internals.py $(ARGS)
+	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
+		-k "not (gfx or sm_80 or sm_86 or second_process or triton_is_absent)" \
+		tests/backend tests/kernels tests/test_ops.py tests/test_torch_internals.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
