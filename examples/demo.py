@@ -37,7 +37,7 @@ def main() -> None:
         torch._dynamo.mark_dynamic(tokens, 1)  # With no KV cache, one graph serves every step.
         return runner(tokens, use_cache=False).logits[0].float().log_softmax(-1)
 
-    print(f"Compiling for {device}; the first call takes about a minute.", flush=True)
+    print(f"Compiling for {device}; the first call takes a minute or two.", flush=True)
     for _ in range(20):
         tokens = torch.cat([tokens, predict(fast)[-1].argmax().view(1, 1)], 1)
     exact, ours = predict(model), predict(fast)
