@@ -1,7 +1,7 @@
 """What happened to each layer and graph. Records hold no real tensors."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,12 +46,20 @@ class GraphBreak(NamedTuple):
     line_number: int
     source: str
 
+    @classmethod
+    def at(cls, reason: str, frame: Any) -> "GraphBreak":
+        return cls(reason, frame.filename, frame.lineno, frame.line)
+
 
 @dataclass(eq=False)
 class Graph:
     before: fx.GraphModule
     after: fx.GraphModule
     graph_break: GraphBreak | None
+    # Runs the passes again. It yields each one's name and the graph, which the next one edits.
+    replay: Callable[[], Iterator[tuple[str, fx.Graph]]] = field(repr=False)
+    # In a report: the layer behind each weight, by its position among the inputs of `before`.
+    layer_names: Mapping[int, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass
@@ -59,7 +67,8 @@ class Ledger:
     """The records of one module or function under one set of compile options."""
 
     layers: dict[str, Layer] = field(default_factory=dict)
-    graphs: list[Graph] = field(default_factory=list)
+    graphs: dict[Graph, Mapping[int, str]] = field(default_factory=dict)  # with `layer_names`
+    graph_breaks: dict[GraphBreak, None] = field(default_factory=dict)
 
 
 # By module or function, then by options. The options used last come last.
@@ -69,11 +78,13 @@ model_of_function: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.We
 
 
 def add(
-    owner: Any, modules: Mapping[str, Any], options: str, graph: Graph, layers: list[Layer]
-) -> None:
-    ledger = _open(owner, options)
-    if graph not in ledger.graphs:
-        ledger.graphs.append(graph)
+    owner: Any, modules: Mapping[str, Any], options: str, graph: Graph,
+    layer_names: Mapping[int, str], layers: list[Layer],
+) -> None:  # fmt: skip
+    ledger = open_ledger(owner, options)
+    ledger.graphs.setdefault(graph, layer_names)
+    if graph.graph_break:
+        ledger.graph_breaks[graph.graph_break] = None
     for layer in layers:
         ledger.layers[layer.name] = layer
         # Its own module gets a copy, for reports on any other model that contains it.
@@ -81,10 +92,10 @@ def add(
             (layer.name, "", "") if layer.name in modules else layer.name.rpartition(".")
         )
         if path in modules:
-            _open(modules[path], options).layers[attribute] = layer
+            open_ledger(modules[path], options).layers[attribute] = layer
 
 
-def _open(owner: Any, options: str) -> Ledger:
+def open_ledger(owner: Any, options: str) -> Ledger:
     owned = ledgers.setdefault(owner, {})
     owned[options] = owned.pop(options, Ledger())
     return owned[options]

@@ -1,16 +1,20 @@
 """Every private PyTorch API that the package uses. Each has a test."""
 
 import contextlib
+import gc
 import inspect
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo import register_backend
-from torch._dynamo.convert_frame import compile_lock
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+from torch._dynamo import pgo, register_backend
+from torch._dynamo.convert_frame import compile_lock, input_codes, register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.source import SyntheticLocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -123,10 +127,29 @@ def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
-def graph_break(module: fx.GraphModule) -> tuple[str, Any] | None:
+def graph_break(graph: Any) -> tuple[str, Any] | None:
     """The reason and the innermost user frame, if a graph break ended this graph."""
-    why: Any = getattr(module, "compile_subgraph_reason", None)
+    why: Any = getattr(graph, "compile_subgraph_reason", None)
     return (why.reason, why.user_stack[-1]) if why and why.graph_break and why.user_stack else None
+
+
+def watch_graph_breaks(notify: Callable[[tuple[str, Any], Any, dict[str, Any]], None]) -> None:
+    """Call `notify(graph_break, backend, its keyword arguments)` on each break.
+
+    This includes the breaks that end an empty graph, of which no backend hears.
+    """
+
+    def hook(*_: CodeType) -> None:
+        traced = sys._getframe(1).f_locals.get("tracer_output")
+        if not (ending := graph_break(getattr(traced, "output_graph", None))):
+            return
+        for frame, _line in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name == "compile_wrapper":
+                if wrapper := _backend_wrapper(frame.f_locals.get("self")):
+                    notify(ending, wrapper.compiler_fn, wrapper.kwargs)
+                return
+
+    register_bytecode_hook(hook)
 
 
 # Finding what was compiled
@@ -167,19 +190,60 @@ def uncompiled(target: Any) -> Any:
 def compile_arguments(compiled: Any) -> dict[str, Any] | None:
     """The keyword arguments that `torch.compile` passes to the backend of its result."""
     if isinstance(compiled, OptimizedModule):
-        link: Any = compiled.dynamo_ctx.callback
+        context = compiled.dynamo_ctx
     elif inspect.isfunction(compiled) and compiled.__code__.co_name == "compile_wrapper":
-        link = inspect.getclosurevars(compiled).nonlocals["self"].callback
+        context = inspect.getclosurevars(compiled).nonlocals["self"]
     else:
         return None
+    wrapper = _backend_wrapper(context)
+    return wrapper and wrapper.kwargs
+
+
+def _backend_wrapper(context: Any) -> Any:
+    link = getattr(context, "callback", None)
     while link is not None and not isinstance(link, torch._TorchCompileWrapper):
         link = getattr(link, "_torchdynamo_orig_backend", None)
-    return None if link is None else link.kwargs
+    return link
 
 
 def plain_name(name: str) -> str:
     """A module name without the wrappers that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+@contextlib.contextmanager
+def scratch_caches() -> Iterator[None]:
+    """Let Dynamo compile without reading or changing what it knows of any function.
+
+    Its caches, recompile counts and decisions to skip hang on code objects. So functions that have
+    been compiled run on copies of their code meanwhile, and all others are forgotten afterwards.
+    """
+
+    def duplicate(code: Any) -> Any:
+        if not isinstance(code, CodeType):
+            return code
+        return code.replace(co_consts=tuple(map(duplicate, code.co_consts)))
+
+    with compile_lock:
+        known = [reference() for reference in input_codes.seen]
+        cached = {id(code): code for code in known if code and _debug_get_cache_entry_list(code)}
+        holders = filter(inspect.isfunction, gc.get_referrers(*cached.values()) if cached else ())
+        originals = {each: each.__code__ for each in holders if id(each.__code__) in cached}
+        for function, code in originals.items():
+            function.__code__ = duplicate(code)
+        # Sizes seen here would make the same sizes dynamic in a later compile.
+        sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState)
+        try:
+            yield
+        finally:
+            pgo._CODE_STATE = sizes_seen
+            added = [reference() for reference in input_codes.seen[len(known) :]]
+            del input_codes.seen[len(known) :]
+            for code in filter(None, added):
+                reset_code(code)
+                input_codes.seen_ids.remove(id(code))
+            for function, code in originals.items():
+                function.__code__ = code
 
 
 # Lowering

@@ -73,3 +73,18 @@ def test_the_roofline_is_symbolic_and_its_break_even_is_exact():
         )
     )
     assert gain.subs(cost.TOKENS, tokens - 1) < 0 <= gain.subs(cost.TOKENS, tokens)
+
+
+def test_a_break_that_ends_an_empty_graph_is_listed():
+    def forward(m, x):
+        print("before any work")
+        return m.inner(x)
+
+    model = Layer(forward, inner=nn.Linear(8, 8))
+    torch.compile(model, backend="eager")(torch.randn(3, 8))
+    assert not fp8_fx.report(model).graph_breaks
+    fast = compiled(model, recipe={"inner": "rowwise"})
+    fast(torch.randn(3, 8))
+    assert [each.source for each in fp8_fx.report(fast).graph_breaks] == [
+        'print("before any work")'
+    ]

@@ -93,3 +93,36 @@ def test_what_a_late_compile_assumes_about_sizes_is_checked():
         assert late.assumptions() is None
         assert examples[0] < 100
     assert [late.assumptions()([size, None]) for size in (99, 100)] == [True, False]
+
+
+def test_scratch_caches_leave_compiled_code_as_it_was():
+    def broken(m, x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    model, graphs = Layer(broken), []
+
+    def backend(module, examples):
+        graphs.append([getattr(each, "shape", "size") for each in examples])
+        return module.forward
+
+    def compile_aside():
+        fast = torch.compile(model, backend=backend)
+        with torch_internals.scratch_caches():
+            for size in (3, 4):
+                fast(torch.ones(size))
+        assert len(graphs) == 4
+        graphs.clear()
+
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        compile_aside()
+        fast = torch.compile(model, backend=backend)
+        fast(torch.ones(3))
+        assert graphs == [[(3,)], [(3,)]]
+        graphs.clear()
+        compile_aside()
+        fast(torch.ones(3))
+        assert not graphs
+        fast(torch.ones(3, dtype=torch.float64))
+        assert graphs == [[(3,)], [(3,)]]

@@ -1,13 +1,15 @@
 """The entry point of `torch.compile(model, backend="fp8_fx")`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fp8_fx import torch_internals
+from fp8_fx import records, torch_internals
 from fp8_fx.backend.compiled import CompiledGraph
+from fp8_fx.backend.naming import find_scope
 from fp8_fx.backend.options import parse_options, snapshot
 from fp8_fx.records import options_key
 
@@ -23,11 +25,29 @@ def compile_graph(
     graph = CompiledGraph(module, parse_options(options, mode), options_key(options, mode))
     if options:
         torch_internals.replace_backend_options(snapshot(options))
+    return _bound(graph, example_inputs)
+
+
+def rewrite_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A backend that stops short of Inductor, and runs the rewritten graph as it is."""
+    options = dataclasses.replace(parse_options(None, None), inductor=None)
+    return _bound(CompiledGraph(module, options, options_key()), example_inputs)
+
+
+def _bound(graph: CompiledGraph, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     # DistributedDataParallel passes fake examples, so its graphs are bound on their first call.
     if not any(map(torch_internals.is_plain, example_inputs)):
         graph.bind(example_inputs, tracing=True)
     return graph.run
 
+
+def _record_break(ending: tuple[str, Any], backend: Any, arguments: dict[str, Any]) -> None:
+    if backend in (compile_graph, rewrite_graph):
+        ledger = records.open_ledger(find_scope({}, {}, None).owner, options_key(**arguments))
+        ledger.graph_breaks[records.GraphBreak.at(*ending)] = None
+
+
+torch_internals.watch_graph_breaks(_record_break)
 
 # An installed package is found through its entry point; a bare checkout is not.
 if "fp8_fx" not in torch.compiler.list_backends():

@@ -4,6 +4,7 @@ Weights are inputs of that graph, so nothing about one weight is baked in. Each 
 gets a binding, and each combination of settings gets a compiled variant.
 """
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from fp8_fx.backend.verdicts import Uses, decide, describe
 from fp8_fx.passes import nodes
 from fp8_fx.passes.attention import open_attention
 from fp8_fx.passes.match import is_weight, survey
-from fp8_fx.passes.pipeline import Rewritten, rewrite
+from fp8_fx.passes.pipeline import Rewritten, replay, rewrite
 from fp8_fx.schemes import Setting
 from fp8_fx.weights.shadow import Shadow, shadow_of
 from fp8_fx.weights.tensor import FP8Weight
@@ -84,10 +85,8 @@ class CompiledGraph:
         self.before = torch_internals.copy_graph(module)
         self.opened = torch_internals.copy_graph(module)
         open_attention(self.opened.graph)
-        self.graph_break = None
-        if ending := torch_internals.graph_break(module):
-            reason, frame = ending
-            self.graph_break = records.GraphBreak(reason, frame.filename, frame.lineno, frame.line)
+        ending = torch_internals.graph_break(module)
+        self.graph_break = records.GraphBreak.at(*ending) if ending else None
 
         inputs = self.opened.graph.find_nodes(op="placeholder")
         found = survey(self.opened)
@@ -145,14 +144,16 @@ class CompiledGraph:
                 )
             packed, shadows, stored = self._pack(rewritten, weights, scope)
             if variant is None:
-                variant = self._compile(rewritten, inputs if tracing else None, packed)
+                variant = self._compile(rewritten, settings, inputs if tracing else None, packed)
                 self.variants[tuple(settings.items())] = variant
 
         layers = describe(self.uses, weights, scope, decisions, rewritten, self.options.kernel)
-        records.add(scope.owner, scope.catalog.modules, self.options_key, variant.record, layers)
+        names = {position: places[0].layer for position, places in scope.places.items()}
+        modules = scope.catalog.modules
+        records.add(scope.owner, modules, self.options_key, variant.record, names, layers)
 
         key = tuple(map(id, self.pick_weights(inputs)))
-        owners = [scope.catalog.modules.get(p.path) for each in scope.places.values() for p in each]
+        owners = [modules.get(p.path) for each in scope.places.values() for p in each]
         living = [
             *(each for each in owners if each is not None),
             *(inputs[at].untyped_storage() for at in self.weights),
@@ -183,13 +184,18 @@ class CompiledGraph:
         return packed, shadows, stored
 
     def _compile(
-        self, rewritten: Rewritten, inputs: Sequence[Any] | None, packed: list[Tensor]
-    ) -> Variant:
+        self, rewritten: Rewritten, settings: dict[int, Setting], inputs: Sequence[Any] | None,
+        packed: list[Tensor],
+    ) -> Variant:  # fmt: skip
         """`inputs` are Dynamo's examples, which exist only while it is tracing."""
-        record = records.Graph(self.before, rewritten.module, self.graph_break)
+        options = self.options
+        passes = functools.partial(replay, self.opened, settings, options.kernel, options.fusions)
+        record = records.Graph(self.before, rewritten.module, self.graph_break, passes)
+        if options.inductor is None:
+            return Variant(rewritten, record, rewritten.module.forward, None)
         if inputs is not None:
-            compiled = lowering.lower(rewritten, inputs, packed, self.options.inductor)
+            compiled = lowering.lower(rewritten, inputs, packed, options.inductor)
             return Variant(rewritten, record, compiled, None)
         with self.late.context():
-            compiled = lowering.lower(rewritten, self.late.examples, packed, self.options.inductor)
+            compiled = lowering.lower(rewritten, self.late.examples, packed, options.inductor)
         return Variant(rewritten, record, compiled, self.late.assumptions())

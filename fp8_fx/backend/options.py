@@ -19,7 +19,7 @@ class Options:
     kernel: str
     strict: bool
     fusions: tuple[str, ...]
-    inductor: dict[str, Any]
+    inductor: dict[str, Any] | None  # None runs the rewritten graph as it is
 
 
 class _OrderedRecipe(dict[str, Any]):

@@ -1,6 +1,6 @@
 """The passes in order."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import fx
@@ -47,10 +47,8 @@ def rewrite(
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     windows = replace_linears(module, settings, kernel)
-    fuse_biases(graph)
-    for name, fuse in FUSIONS.items():
-        if name in fusions:
-            fuse(graph)
+    for _, fuse in _later_passes(fusions):
+        fuse(graph)
     kept = []
     for position, node in enumerate(inputs):
         if position in settings and not node.users:
@@ -60,3 +58,20 @@ def rewrite(
     graph.lint()
     module.recompile()
     return Rewritten(module, kept, windows, [n for call in calls(graph) for n in call.meta[NOTE]])
+
+
+def replay(
+    original: fx.GraphModule, settings: Mapping[int, Setting], kernel: str, fusions: Collection[str]
+) -> Iterator[tuple[str, fx.Graph]]:
+    """Do the work of `rewrite` again, and yield each pass's name and the graph as it then is."""
+    module = torch_internals.copy_graph(original)
+    yield "attention", module.graph
+    replace_linears(module, settings, kernel)
+    yield "linears", module.graph
+    for name, fuse in _later_passes(fusions):
+        fuse(module.graph)
+        yield name, module.graph
+
+
+def _later_passes(fusions: Collection[str]) -> list[tuple[str, Callable[[fx.Graph], None]]]:
+    return [("bias", fuse_biases), *(each for each in FUSIONS.items() if each[0] in fusions)]

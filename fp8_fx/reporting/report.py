@@ -19,10 +19,7 @@ from fp8_fx.weights.tensor import FP8Weight
 class Report:
     layers: dict[str, Layer]
     graphs: list[Graph]
-
-    @property
-    def graph_breaks(self) -> list[GraphBreak]:
-        return list(dict.fromkeys(each.graph_break for each in self.graphs if each.graph_break))
+    graph_breaks: list[GraphBreak]
 
     def __repr__(self) -> str:
         return as_text(list(self.layers.values()), len(self.graphs), self.graph_breaks)
@@ -42,7 +39,8 @@ def gather(compiled: Any) -> Report:
 
     holders = {place.layer for places in catalog.places.values() for place in places}
     layers: dict[str, Layer] = {}
-    graphs: dict[Graph, None] = {}
+    graphs: dict[Graph, Graph] = {}
+    breaks: dict[GraphBreak, None] = {}
     # Parts may have been compiled one by one. The whole comes last, so that its records win.
     for prefix, owner in reversed((catalog.modules or {"": function}).items()):
         owned = records.ledgers.get(owner, {})
@@ -51,7 +49,10 @@ def gather(compiled: Any) -> Report:
             key = wanted or key
         if key in owned:
             layers |= {join(prefix, name): layer for name, layer in owned[key].layers.items()}
-            graphs |= dict.fromkeys(owned[key].graphs)
+            breaks |= owned[key].graph_breaks
+            for graph, names_in_owner in owned[key].graphs.items():
+                full_names = {at: join(prefix, name) for at, name in names_in_owner.items()}
+                graphs[graph] = dataclasses.replace(graph, layer_names=full_names)
     # A linear that has since been wrapped, as by LoRA, is on record under its new name too.
     layers = {n: each for n, each in layers.items() if n not in catalog.modules or n in holders}
     for place, weight in catalog.linears():
@@ -61,7 +62,8 @@ def gather(compiled: Any) -> Report:
     order = {name: index for index, name in enumerate(catalog.modules)}
     names = sorted(layers, key=lambda n: order.get(n, order.get(n.rpartition(".")[0], len(order))))
     served = _kernels_by_shape()
-    return Report({name: _completed(layers[name], name, served) for name in names}, list(graphs))
+    layers = {name: _completed(layers[name], name, served) for name in names}
+    return Report(layers, list(graphs.values()), list(breaks))
 
 
 def _unseen(catalog: Catalog, place: Place, weight: Tensor) -> Layer:
