@@ -139,7 +139,7 @@ def watch_graph_breaks(notify: Callable[[tuple[str, Any], Any, dict[str, Any]], 
     This includes the breaks that end an empty graph, of which no backend hears.
     """
 
-    def hook(*_: CodeType) -> None:
+    def hook(code: CodeType, new_code: CodeType) -> None:
         traced = sys._getframe(1).f_locals.get("tracer_output")
         if not (ending := graph_break(getattr(traced, "output_graph", None))):
             return
