@@ -26,6 +26,11 @@ class Card:
     def has_fp8(self) -> bool:
         return self.capability >= 89 or self.arch in ("gfx942", "gfx950")
 
+    @property
+    def has_fp4(self) -> bool:
+        """Tensor cores that apply an e4m3 scale to each 16 codes."""
+        return self.capability >= 100
+
 
 # Stands in where there is no GPU: for predictions, and for tiles in Triton's interpreter.
 H100 = Card("NVIDIA H100", "sm_90", 132, 232_448, 3.35e12)
@@ -50,13 +55,13 @@ def scheme_on(card: Card, scheme: str) -> str:
     if card.has_fp8 or not SCHEMES[scheme].quantizes_input:
         return scheme
     _warn_once(card)
-    return "weight_only"
+    return SCHEMES[scheme].weight_only
 
 
 @functools.cache
 def _warn_once(card: Card) -> None:
     warnings.warn(
         f"fp8_fx: {card.name} ({card.arch}) has no FP8 tensor cores, so layers run as "
-        "'weight_only': FP8 weights and unquantized activations.",
+        "'weight_only': quantized weights and unquantized activations.",
         stacklevel=2,
     )

@@ -50,6 +50,16 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """transformers marks each module of stacked experts with the order of their dimensions."""
+    return hasattr(module, "is_transposed") and hasattr(module, "down_proj")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether a module's matrices are [inputs, outputs]."""
+    return is_conv1d(module) or (holds_experts(module) and bool(module.is_transposed))
+
+
 def _offloads(hook: Any) -> bool:
     """Whether an accelerate hook, or one in a sequence of them, brings weights in for each call."""
     return getattr(hook, "offload", False) or any(map(_offloads, getattr(hook, "hooks", ())))
@@ -101,7 +111,8 @@ class Catalog:
             for place in places:
                 module = self.modules[place.path]
                 projects = isinstance(module, nn.MultiheadAttention) and "proj" in place.attribute
-                if projects or (is_linear(module) and place.attribute == "weight"):
+                stacked = holds_experts(module) and place.attribute.endswith("_proj")
+                if projects or stacked or (is_linear(module) and place.attribute == "weight"):
                     yield place, getattr(module, place.attribute)
 
     def decide(self, weight: Tensor, places: Sequence[Place]) -> Decision:

@@ -1,5 +1,6 @@
 """A roofline in the symbolic token count. Everything here is a prediction, not a measurement."""
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -38,7 +39,8 @@ def _rate(card: Card, scheme: str | None) -> float:
     rate = _RATE.get(card.arch, _OTHER_RATE) * card.processors
     if scheme is None:
         return rate
-    return rate * (2 if SCHEMES[scheme].quantizes_input else _DECODING_SHARE)
+    quantizes, bits = SCHEMES[scheme].quantizes_input, SCHEMES[scheme].bits
+    return rate * (16 // bits if quantizes and (bits == 8 or card.has_fp4) else _DECODING_SHARE)
 
 
 _DEPTH, _WIDTH = sympy.symbols("depth width", positive=True, integer=True)
@@ -48,7 +50,8 @@ def seconds(card: Card, scheme: str | None) -> sympy.Expr:
     """The time of a linear in tokens, depth and width. A scheme of None means bf16."""
     quantizes = scheme is not None and SCHEMES[scheme].quantizes_input
     bandwidth = card.bandwidth * _BANDWIDTH_SHARE
-    weight = _DEPTH * _WIDTH * (1 if scheme else 2)
+    # Four-bit codes bring a byte of scale for each 16.
+    weight = _DEPTH * _WIDTH * ({8: 1, 4: 9 / 16}[SCHEMES[scheme].bits] if scheme else 2)
     traffic = weight + TOKENS * (_DEPTH * (1 if quantizes else 2) + 2 * _WIDTH)
     work = 2 * TOKENS * _DEPTH * _WIDTH / _rate(card, scheme)
     # Quantizing reads two bytes and writes one before the product can start.
@@ -71,6 +74,9 @@ def predict(card: Card, scheme: str, width: int, depth: int) -> Prediction:
 
 def tiled_seconds(problem: Problem, card: Card, tile: Tile) -> float:
     """The roofline for one tiling, in which padding and a partly filled last wave cost time."""
+    if problem.experts:
+        widths = tuple(width * problem.experts for width in problem.widths)
+        problem = dataclasses.replace(problem, widths=widths, experts=0)
     count = count_tiles(problem.tokens, problem.output_widths, tile.tokens, tile.channels)
     occupied = math.ceil(count * tile.split_k / card.processors) * card.processors / tile.split_k
     width = sum(problem.widths)

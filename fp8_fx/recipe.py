@@ -84,8 +84,11 @@ def _parse(key: str, value: Any) -> Setting | None:
             f"unknown scheme {setting.scheme!r}. {nearest(setting.scheme, SCHEMES)} "
             "None (null in JSON) leaves a module alone."
         )
-    if not isinstance(setting.fast_accum, bool):
-        raise refuse(f"fast_accum must be True or False, not {setting.fast_accum!r}.")
+    for switch in ("fast_accum", "ue8m0"):
+        if not isinstance(getattr(setting, switch), bool):
+            raise refuse(f"{switch} must be True or False, not {fields[switch]!r}.")
+    if setting.ue8m0 and SCHEMES[setting.scheme].block_rows == 1:
+        raise refuse(f"ue8m0 is a format of blockwise scales, not of {setting.scheme!r}.")
     bound = setting.scale_ub
     if bound is None:
         return setting

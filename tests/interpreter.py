@@ -16,6 +16,7 @@ FORMATS = {
     tl.float8e4nv: torch.float8_e4m3fn,
     tl.float8e4b8: torch.float8_e4m3fnuz,
 }
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
 def recode(data, source, target, rounding=None):
@@ -38,11 +39,23 @@ def correct():
         values = recode(operand.data, operand.dtype.scalar, tl.float32).view(np.float32)
         return interpreter.TensorHandle(values, tl.float32)
 
+    def dot_scaled(self, a, a_scale, _a_format, b, b_scale, _b_format, _fast, _a, _b, total):
+        """NVFP4 only. Triton 3.6 has none, and later versions take only e8m0 scales."""
+
+        def decoded(pairs, scales):
+            nibbles = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1)
+            values = E2M1[nibbles & 7] * np.where(nibbles & 8, np.float32(-1), np.float32(1))
+            return values * widened(scales).data.repeat(16, -1)
+
+        product = decoded(a.data, a_scale) @ decoded(b.data.T, b_scale).T
+        return interpreter.TensorHandle(total.data + product, tl.float32)
+
     def index_scalars(tensor, scope):  # NumPy 2.4 refuses int() of a one-element array.
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.flat[0]))
 
     tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8  # Triton 3.6 has no entry for fnuz.
+    builder.create_dot_scaled = dot_scaled
     interpreter._convert_float = recode
     interpreter._patch_lang_tensor = index_scalars
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)

@@ -6,6 +6,7 @@ import torch
 
 from fp8_fx import ops, reference
 from fp8_fx.choice.select import Choice
+from fp8_fx.ops import dispatch
 from fp8_fx.problem import Problem
 
 
@@ -38,7 +39,7 @@ def test_opcheck_of_linear(count, options, grad):
 
 def test_opcheck_of_launch_and_quantize():
     problem = Problem(0, 32, (16,), torch.float32, torch.float32, biases=(torch.float32,))
-    launch = (*arguments()[:4], None, None, ops.describe(problem, "auto"))
+    launch = (ops.describe(problem, "auto"), *arguments()[:4])
     torch.library.opcheck(torch.ops.fp8_fx.launch.default, launch)
     torch.library.opcheck(ops.quantize, (torch.randn(3, 32),))
 
@@ -49,7 +50,7 @@ def test_opcheck_of_launch_and_quantize():
         (0, torch.randn(3, 31), "codes must be"),
         (0, torch.randn(3, 32).double(), "unsupported dtype"),
         (1, [torch.randn(16, 32)], "codes must be"),
-        (2, [torch.ones(1, 1)], "scales are"),
+        (2, [torch.ones(1, 1)], "scales must be"),
         (3, [torch.ones(15)], "bias must be"),
         (3, [], "equally long"),
     ],
@@ -82,4 +83,4 @@ def test_a_launch_switches_to_its_tensors_device(monkeypatch):
     monkeypatch.setitem(ops.choices, ("call", 4, second), Choice("fused", lambda _: current[-1]))
     x = mock.Mock(shape=(3, 32), device=second, is_cuda=True, itemsize=2)
     x.numel.return_value, x.storage_offset.return_value = 96, 0
-    assert ops._launch(x, [], [], [], None, None, "call") == 1 and current == [0]
+    assert dispatch._launch("call", x, [], [], []) == 1 and current == [0]

@@ -18,12 +18,13 @@ from fp8_fx import records, torch_internals
 from fp8_fx.backend import lowering
 from fp8_fx.backend.naming import Scope, find_scope
 from fp8_fx.backend.options import Options
-from fp8_fx.backend.verdicts import Uses, decide, describe
+from fp8_fx.backend.verdicts import Uses, decide, describe, plan
 from fp8_fx.passes import nodes
 from fp8_fx.passes.attention import open_attention
+from fp8_fx.passes.linears import Plan
 from fp8_fx.passes.match import is_weight, survey
 from fp8_fx.passes.pipeline import Rewritten, replay, rewrite
-from fp8_fx.schemes import Setting
+from fp8_fx.problem import E4M3
 from fp8_fx.weights.shadow import Shadow, shadow_of
 from fp8_fx.weights.tensor import FP8Weight
 from fp8_fx.weights.watch import Watch, reading, watches
@@ -62,6 +63,7 @@ class Binding:
     shadows: list[tuple[int, Shadow]]
     stored: list[tuple[int, Tensor]]  # the codes of weights that are FP8 already
     anchors: list[Any]  # weak references whose death retires this binding
+    rescalings: int
     watches_seen: int = -1
     read: list[tuple[int, Watch]] = field(default_factory=list)
 
@@ -73,10 +75,10 @@ class Binding:
                 if not shadow.follows(weight):
                     return False
                 shadow.update(weight)
-        for position, codes in self.stored:  # noqa: SIM110
+        for position, codes in self.stored:
             if inputs[position].codes is not codes:
                 return False
-        return True
+        return self.rescalings == FP8Weight.rescalings
 
 
 class CompiledGraph:
@@ -102,7 +104,7 @@ class CompiledGraph:
             and nodes.storage_of(node) not in found.written
         ]
         self.late = torch_internals.LateTracing([nodes.example(node) for node in inputs])
-        self.variants: dict[tuple[tuple[int, Setting], ...], Variant] = {}
+        self.variants: dict[tuple[tuple[int, Plan], ...], Variant] = {}
         self.bindings: dict[tuple[int, ...], Binding] = {}
         _graphs.add(self)
 
@@ -134,18 +136,16 @@ class CompiledGraph:
         weights = {position: inputs[position] for position in self.uses.positions}
         scope = find_scope(weights, self.sources, self.options.recipe)
         decisions = decide(self.uses, weights, scope, self.options.strict)
-        settings = {at: each.setting for at, each in decisions.items() if each.setting}
+        rescalings, plans = FP8Weight.rescalings, plan(decisions, weights)
         with torch_internals.compile_lock:
-            variant = self.variants.get(tuple(settings.items()))
+            variant = self.variants.get(tuple(plans.items()))
             rewritten = variant.rewritten if variant else None
             if rewritten is None:
-                rewritten = rewrite(
-                    self.opened, settings, self.options.kernel, self.options.fusions
-                )
-            packed, shadows, stored = self._pack(rewritten, weights, scope)
+                rewritten = rewrite(self.opened, plans, self.options.kernel, self.options.fusions)
+            packed, shadows, stored = self._pack(rewritten, plans, weights, scope)
             if variant is None:
-                variant = self._compile(rewritten, settings, inputs if tracing else None, packed)
-                self.variants[tuple(settings.items())] = variant
+                variant = self._compile(rewritten, plans, inputs if tracing else None, packed)
+                self.variants[tuple(plans.items())] = variant
 
         layers = describe(self.uses, weights, scope, decisions, rewritten, self.options.kernel)
         names = {position: places[0].layer for position, places in scope.places.items()}
@@ -160,36 +160,37 @@ class CompiledGraph:
         ]
         bindings = self.bindings
         anchors = [weakref.ref(each, lambda _: bindings.pop(key, None)) for each in living]
-        binding = bindings[key] = Binding(variant, packed, shadows, stored, anchors)
+        binding = bindings[key] = Binding(variant, packed, shadows, stored, anchors, rescalings)
         return binding
 
     def _pack(
-        self, rewritten: Rewritten, weights: dict[int, Tensor], scope: Scope
+        self, rewritten: Rewritten, plans: dict[int, Plan], weights: dict[int, Tensor], scope: Scope
     ) -> tuple[list[Tensor], list[tuple[int, Shadow]], list[tuple[int, Tensor]]]:
-        packed: list[Tensor] = []
-        shadows, stored = [], []
-        for position, window in rewritten.windows:
+        sources: dict[tuple[int, bool], Shadow | FP8Weight] = {}
+        packed = []
+        for position, window, name in rewritten.added:
             weight, place = weights[position], scope.places[position][0]
+            key = position, window is not None and window.transposed
             if isinstance(weight, FP8Weight):
-                whole = weight.packed
-                stored.append((position, weight.codes))
-            else:
-                owner = scope.catalog.modules.get(place.path)
-                shadow = shadow_of(owner, place.attribute, weight, window.transposed)
-                whole = shadow.packed
-                shadows.append((position, shadow))
-            codes, scale = whole.channels(window.start, window.stop)
+                sources[key] = weight
+            elif key not in sources:
+                owner, setting = scope.catalog.modules.get(place.path), plans[position].setting
+                sources[key] = shadow_of(owner, place.attribute, weight, setting, key[1])
+            whole = sources[key].packed
             with torch.inference_mode(False):
-                packed += [codes.view(torch.uint8), scale]
+                part = getattr(whole.channels(*window[1:]) if window else whole, name)
+                packed.append(part.view(torch.uint8) if part.dtype == E4M3 else part)
+        shadows = [(at, each) for (at, _), each in sources.items() if isinstance(each, Shadow)]
+        stored = [(at, w.codes) for (at, _), w in sources.items() if isinstance(w, FP8Weight)]
         return packed, shadows, stored
 
     def _compile(
-        self, rewritten: Rewritten, settings: dict[int, Setting], inputs: Sequence[Any] | None,
+        self, rewritten: Rewritten, plans: dict[int, Plan], inputs: Sequence[Any] | None,
         packed: list[Tensor],
     ) -> Variant:  # fmt: skip
         """`inputs` are Dynamo's examples, which exist only while it is tracing."""
         options = self.options
-        passes = functools.partial(replay, self.opened, settings, options.kernel, options.fusions)
+        passes = functools.partial(replay, self.opened, plans, options.kernel, options.fusions)
         record = records.Graph(self.before, rewritten.module, self.graph_break, passes)
         if options.inductor is None:
             return Variant(rewritten, record, rewritten.module.forward, None)

@@ -11,9 +11,11 @@ from fp8_fx.backend.naming import Scope
 from fp8_fx.cards import card_of, scheme_on
 from fp8_fx.catalog import Decision
 from fp8_fx.passes import nodes
+from fp8_fx.passes.linears import Plan
 from fp8_fx.passes.match import Match, Refusal, Survey
 from fp8_fx.passes.pipeline import Rewritten
 from fp8_fx.records import Layer, Reason
+from fp8_fx.weights.packing import allocate, misfit, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
 
@@ -51,12 +53,26 @@ def decide(
                 )
             else:
                 decision = decision._replace(setting=None, reason=reason)
+        for match in uses.matches.get(position, ()):
+            inputs = oriented(weight.shape, match.window.transposed)[-1]
+            if decision.setting and (fault := misfit(decision.setting, inputs, match.window.start)):
+                decision = decision._replace(setting=None, reason=fault)
         if strict and decision.selected and decision.reason:
             raise _strict_error(places[0].layer, decision.reason)
         decisions[position] = decision
     if strict and uses.nameless:
         raise _strict_error(uses.nameless[0].node.name, uses.nameless[0].reason)
     return decisions
+
+
+def plan(decisions: Mapping[int, Decision], weights: Mapping[int, Tensor]) -> dict[int, Plan]:
+    plans, first_with = {}, dict[float, int]()
+    for position, decision in decisions.items():
+        if decision.setting:
+            scale = getattr(weights[position], "input_scale", None)
+            shared = None if scale is None else first_with.setdefault(float(scale), position)
+            plans[position] = Plan(decision.setting, shared)
+    return plans
 
 
 def _strict_error(name: str, reason: Reason) -> RuntimeError:
@@ -77,7 +93,7 @@ def describe(
     for position, weight in weights.items():
         key, setting, reason, _ = decisions[position]
         matches = uses.matches.get(position, [])
-        shape = tuple(weight.shape[:: -1 if matches and matches[0].window.transposed else 1])
+        shape = oriented(weight.shape, bool(matches) and matches[0].window.transposed)
         before = weight.numel() * weight.itemsize
         facts = {
             "shape": shape,
@@ -87,9 +103,7 @@ def describe(
             "key": key,
             "reason": reason and reason.why,
             "remedy": reason and reason.remedy,
-            "flops": sum(
-                _flops(m.node, (m.window.stop - m.window.start, shape[1])) for m in matches
-            )
+            "flops": sum(2 * _elements(nodes.example(m.node).shape) * shape[-1] for m in matches)
             if matches
             else _flops(uses.refusals[position].node, shape),
         }
@@ -98,7 +112,7 @@ def describe(
             scheme = scheme_on(card, setting.scheme)
             facts |= {
                 "scheme": scheme,
-                "bytes_after": math.prod(shape) + 4 * shape[0],
+                "bytes_after": allocate(shape, setting, "meta").nbytes,
                 "keeps_original": not isinstance(weight, FP8Weight),
                 "fused": tuple(dict.fromkeys(fused[position])),
                 "kernel": kernel,
@@ -116,7 +130,11 @@ def _flops(node: fx.Node, shape: tuple[int, ...]) -> int:
     result = result[0] if isinstance(result, tuple | list) and result else result
     if not isinstance(result, Tensor) or result.is_nested:
         return 0
-    return 2 * math.prod(map(torch_internals.size_hint, [*result.shape[:-1], *shape[-2:]]))
+    return 2 * _elements([*result.shape[:-1], *shape[-2:]])
+
+
+def _elements(shape: Sequence[int]) -> int:
+    return math.prod(map(torch_internals.size_hint, shape))
 
 
 def _nameless(refusal: Refusal) -> Layer:

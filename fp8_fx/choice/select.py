@@ -14,11 +14,10 @@ import torch
 from fp8_fx import cost, reference
 from fp8_fx.cards import Card, card_of, scheme_on
 from fp8_fx.choice import store
-from fp8_fx.choice.check import exact_operands, mismatch
+from fp8_fx.choice.check import PROBED_EXPERTS, exact_operands, mismatch
 from fp8_fx.choice.timing import time_runners
 from fp8_fx.kernels.tiles import candidate_tiles
-from fp8_fx.problem import E4M3, Problem, Runner
-from fp8_fx.schemes import SCHEMES
+from fp8_fx.problem import Problem, Runner
 
 # Another kernel must beat the fused one by more than the noise of a timing.
 MARGIN = 1.03
@@ -43,14 +42,14 @@ def kernel_on(device: torch.device, kernel: str) -> str:
         return kernel
     if kernel not in ("fused", "split"):
         return "reference"
-    from fp8_fx.kernels.launch import INTERPRETED
+    from fp8_fx.kernels.constants import INTERPRETED
 
     return kernel if INTERPRETED else "reference"
 
 
 def choose(problem: Problem, device: torch.device, asked: str) -> Choice:
     card = card_of(device)
-    if problem.input_dtype != E4M3:
+    if not problem.prequantized:
         scheme = scheme_on(card, problem.setting.scheme)
         problem = replace(problem, setting=replace(problem.setting, scheme=scheme))
     kernel = kernel_on(device, asked)
@@ -73,7 +72,7 @@ def candidates(problem: Problem, card: Card, kernel: str) -> dict[str, Runner]:
 
     tiles = candidate_tiles(problem, card)[: None if kernel == "auto" else 1]
     runners: dict[str, Runner] = {f"fused {tile}": Fused(problem, card, tile) for tile in tiles}
-    if not SCHEMES[problem.setting.scheme].quantizes_input:
+    if not problem.scheme.quantizes_input:
         return runners
     for tile in list(dict.fromkeys(replace(tile, decode=False) for tile in tiles))[:2]:
         runners[f"split {tile}"] = Split(problem, card, tile)
@@ -112,8 +111,9 @@ def choose_on_gpu(
         return Choice(first, runners[first], final=False)
 
     shape = f"{problem.tokens} × {problem.depth} × {'+'.join(map(str, problem.widths))}"
+    tokens = problem.tokens * max(min(problem.experts, PROBED_EXPERTS), 1)
     # A count that does not fill the last tile checks the masks too.
-    probe = exact_operands(problem, max(problem.tokens - 1, min(problem.tokens, 2)), device)
+    probe = exact_operands(problem, max(tokens - 1, min(tokens, 2)), device)
 
     exact = functools.partial(reference.linear, problem)
 
@@ -143,7 +143,7 @@ def choose_on_gpu(
         print(f"fp8_fx: tuning {shape} ... ", end="", file=sys.stderr, flush=True)
         later = list(runners)[list(runners).index(best) + 1 :]
         rivals = [name for name in _promising(problem, card, later, runners) if works(name)]
-        operands = exact_operands(problem, problem.tokens, device)
+        operands = exact_operands(problem, tokens, device)
         times = time_runners({name: runners[name] for name in [best, *rivals]}, operands)
         for name, seconds in times.items():
             _log.debug("%s: %s takes %.1f µs", shape, name, seconds * 1e6)

@@ -4,7 +4,7 @@ import statistics
 
 import torch
 
-from fp8_fx.problem import E4M3, Operands, Runner
+from fp8_fx.problem import E2M1_PAIRS, Operands, Runner
 from fp8_fx.torch_internals import keep_gpu_busy
 
 _CALLS = 8
@@ -19,11 +19,13 @@ def time_runners(runners: dict[str, Runner], operands: Operands) -> dict[str, fl
     generator = torch.Generator(device).manual_seed(0)
 
     def noise(like: torch.Tensor) -> torch.Tensor:  # Power draw depends on the values.
+        if like.dtype == E2M1_PAIRS:
+            return torch.empty_like(like).random_(generator=generator)
         values = torch.empty_like(like, dtype=torch.float16).normal_(0, 64, generator=generator)
         return values.clamp_(-448, 448).to(like.dtype)
 
     cache = torch.cuda.get_device_properties(device).L2_cache_size
-    size = sum(each.numel() for each in operands.codes) * E4M3.itemsize
+    size = sum(each.nbytes for each in operands.codes)
     operands = operands._replace(x=noise(operands.x))
     copies = [
         operands._replace(codes=[noise(each) for each in operands.codes])

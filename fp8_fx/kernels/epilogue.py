@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8_fx.kernels.quantize import FLOAT32_MAX
+from fp8_fx.kernels.codes import FLOAT32_MAX
 
 
 @triton.jit
@@ -31,22 +31,29 @@ def activate(y: tl.tensor, B: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scale_and_bias(
-    total: tl.tensor, x_scale: tl.tensor, scales: tl.tensor, biases: tl.tuple, which: tl.tensor,
-    columns: tl.tensor, width: tl.tensor, B: tl.constexpr,
+    total: tl.tensor, x_scale: tl.tensor, scales: tl.tensor, biases: tl.tuple, owners: tl.tensor,
+    which: tl.tensor, columns: tl.tensor, width: tl.tensor, B: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Dequantize the product with weight number `which`, and add that weight's bias."""
+    """Dequantize the product with weight number `which`, and add that weight's bias.
+
+    Of a stack of biases, each token gets the row that `owners` names.
+    """
     inside = columns < width
     scale = x_scale[:, None] * tl.load(scales + columns, inside, 0.0)[None, :]
     # Each bias may be absent or have its own dtype, so they are masked rather than picked.
-    bias = tl.zeros(columns.shape, tl.float32)
+    bias = tl.zeros(columns.shape if owners is None else total.shape, tl.float32)
     for index in tl.static_range(tl.constexpr(B.weights)):
         if biases[index] is not None:
             wanted = columns < tl.where(which == index, width, 0)
-            bias += tl.load(biases[index] + columns, wanted, 0.0).to(tl.float32)
+            if owners is None:
+                bias += tl.load(biases[index] + columns, wanted, 0.0).to(tl.float32)
+            else:
+                at = biases[index] + owners * width + columns[None, :]
+                bias += tl.load(at, wanted[None, :], 0.0).to(tl.float32)
     y = total * tl.minimum(scale, FLOAT32_MAX, tl.PropagateNan.ALL)
     if B.gain != 1:
         y *= B.gain
-    return y + bias[None, :]
+    return y + (bias[None, :] if owners is None else bias)
 
 
 @triton.jit

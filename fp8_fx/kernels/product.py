@@ -6,7 +6,8 @@ import triton.language as tl
 from fp8_fx.kernels.epilogue import activate, halves, scale_and_bias
 from fp8_fx.kernels.flags import TILES
 from fp8_fx.kernels.quantize import address
-from fp8_fx.kernels.steps import rowwise_step, weight_only_step
+from fp8_fx.kernels.routing import route
+from fp8_fx.kernels.steps import blockwise_step, nvfp4_step, plain_step
 
 TILES_AT = tl.constexpr(TILES)
 # Programs that run together cover this many token blocks, and so share weights in L2.
@@ -50,40 +51,62 @@ def _locate(tile: tl.tensor, tokens: tl.tensor, widths: tl.tuple, B: tl.constexp
 @triton.jit
 def _load(
     source: tl.tensor, first: tl.tensor, height: tl.tensor, start: tl.tensor, ROWS: tl.constexpr,
-    B: tl.constexpr,
+    PACK: tl.constexpr, TMA: tl.constexpr, B: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if B.tma:
-        return source.load([first, start])
+    """One step's tile of a matrix in which an element stands for PACK inputs."""
+    if TMA:
+        return source.load([first, start // PACK])
     else:
         rows = first + tl.arange(0, ROWS)
-        REACH: tl.constexpr = B.span * B.split_k
-        pointers, inside = address(source, rows, height, start, B.depth, B.step, REACH)
+        DEPTH: tl.constexpr = (B.depth + PACK - 1) // PACK
+        STEP: tl.constexpr = (B.step + PACK - 1) // PACK
+        REACH: tl.constexpr = (B.span * B.split_k + PACK - 1) // PACK
+        pointers, inside = address(source, rows, height, start // PACK, DEPTH, STEP, REACH)
         return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def _step(x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    if B.scheme == "weight_only":
-        return weight_only_step(x, weight, total, B)
-    else:
-        return rowwise_step(x, weight, total, B)
+def _step(
+    x: tl.tensor, x_blocks: tl.tensor, weight: tl.tensor, blocks: tl.tensor, place: tl.tuple,
+    start: tl.tensor, total: tl.tensor, B: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Load one weight's tile, and add its product with the tile `x`."""
+    expert, channel, width = place
+    first, height = expert * width + channel, (expert + 1) * width
+    codes = _load(weight, first, height, start, B.channels, 8 // B.bits, B.tma, B)
+    if not B.block:
+        return plain_step(x, codes, total, B)
+    elif B.bits == 4:
+        sizes = _load(blocks, first, height, start, B.channels, B.block, False, B)
+        return nvfp4_step(x, x_blocks, codes, sizes, total, B)
+    elif B.block_rows == 1:
+        sizes = _load(blocks, first, height, start, B.channels, B.block, False, B)
+        return blockwise_step(x, x_blocks, codes, sizes, total, B)
+    else:  # The tile lies in one block.
+        row = expert * tl.cdiv(width, B.block_rows) + channel // B.block_rows
+        sizes = _load(blocks, row, row + 1, start, 1, B.block, False, B)
+        return blockwise_step(x, x_blocks, codes, sizes, total, B)
 
 
 @triton.jit
 def _store(
     total: tl.tensor, up: tl.tensor, x_scale: tl.tensor, layers: tl.tuple, residual: tl.tensor,
-    row: tl.tensor, which: tl.tensor, channel: tl.tensor, tokens: tl.tensor, B: tl.constexpr,
+    owners: tl.tensor, where: tl.tuple, channel: tl.tensor, B: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, scales, biases, outputs, widths = layers
+    _, scales, _, biases, outputs, widths = layers
+    row, end, which, expert = where
     width = _pick(widths, which, len(widths))
     rows = row + tl.arange(0, B.tokens)[:, None]
     columns = channel + tl.arange(0, total.shape[1])
-    scale = _pick(scales, which, len(widths))
-    y = activate(scale_and_bias(total, x_scale, scale, biases, which, columns, width, B), B)
+    if owners is not None:
+        owners = tl.load(owners + rows, rows < end, 0)
+    scale = _pick(scales, which, len(widths)) + expert * width
+    y = activate(scale_and_bias(total, x_scale, scale, biases, owners, which, columns, width, B), B)
     if B.gated:
-        y *= scale_and_bias(up, x_scale, scales[1], biases, which + 1, columns, width, B)
+        scale = scales[1] + expert * width
+        y *= scale_and_bias(up, x_scale, scale, biases, owners, which + 1, columns, width, B)
     offsets = rows.to(tl.int64) * width + columns[None, :]
-    inside = (rows < tokens) & (columns[None, :] < width)
+    inside = (rows < end) & (columns[None, :] < width)
     if residual is not None:
         y += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
     output = _pick(outputs, which, len(widths))
@@ -95,23 +118,31 @@ def _store(
 
 @triton.jit
 def multiply_tile(
-    work: tl.tensor, x: tl.tensor, x_scales: tl.tensor, layers: tl.tuple, residual: tl.tensor,
-    flags: tl.tensor, partials: tl.tensor, tokens: tl.tensor, B: tl.constexpr,
+    work: tl.tensor, inputs: tl.tuple, layers: tl.tuple, routes: tl.tuple, residual: tl.tensor,
+    flags: tl.tensor, partials: tl.tensor, tokens: tl.tensor, padded: tl.tensor, B: tl.constexpr,
 ) -> None:  # fmt: skip
-    weights, _, _, _, widths = layers
+    x, x_scales, x_blocks = inputs
+    weights, _, blocks, _, _, widths = layers
     tile = work // B.split_k
-    row, which, channel = _locate(tile, tokens, widths, B)
+    row, which, channel = _locate(tile, padded, widths, B)
+    expert, end = 0, tokens
+    if B.experts:
+        expert, row, end = route(row, routes, tokens, B)
     weight = _pick(weights, which, len(widths))
-    width = _pick(widths, which, len(widths))
+    place = (expert, channel, _pick(widths, which, len(widths)))
+    sizes = _pick(blocks, which, len(widths)) if B.block else None
 
     total = tl.full([B.channels, B.tokens] if B.swap else [B.tokens, B.channels], 0, tl.float32)
     up = total
     for offset in range(0, B.span, B.step):
         start = work % B.split_k * B.span + offset
-        inputs = _load(x, row, tokens, start, B.tokens, B)
-        total = _step(inputs, _load(weight, channel, width, start, B.channels, B), total, B)
+        values = _load(x, row, end, start, B.tokens, B.x_pack, B.tma, B)
+        x_sizes = None
+        if x_blocks is not None:
+            x_sizes = _load(x_blocks, row, end, start, B.tokens, B.block, False, B)
+        total = _step(values, x_sizes, weight, sizes, place, start, total, B)
         if B.gated:
-            up = _step(inputs, _load(weights[1], channel, width, start, B.channels, B), up, B)
+            up = _step(values, x_sizes, weights[1], blocks[1], place, start, up, B)
     if B.swap:
         total, up = total.T, up.T
 
@@ -119,8 +150,9 @@ def multiply_tile(
     if x_scales is None:
         x_scale = tl.full([B.tokens], 1, tl.float32)
     else:
-        x_scale = tl.load(x_scales + rows, rows < tokens, 0.0)
+        x_scale = tl.load(x_scales + rows, rows < end, 0.0)
 
+    owners, where = routes[1], (row, end, which, expert)
     if B.split_k > 1:
         # The last part to arrive adds all parts in a fixed order, so results are repeatable.
         SIZE: tl.constexpr = B.tokens * B.channels
@@ -134,12 +166,12 @@ def multiply_tile(
             for part in tl.static_range(tl.constexpr(B.split_k)):
                 at = partials + (tile * B.split_k + part) * SIZE
                 whole += tl.load(at + cells, real, 0.0, cache_modifier=".cg")
-            _store(whole, up, x_scale, layers, residual, row, which, channel, tokens, B)
+            _store(whole, up, x_scale, layers, residual, owners, where, channel, B)
     elif B.store_halves:  # Half the staging buffer leaves room for one more pipeline stage.
         left, right = halves(total)
         left_up, right_up = halves(up)
         middle = channel + B.channels // 2
-        _store(left, left_up, x_scale, layers, residual, row, which, channel, tokens, B)
-        _store(right, right_up, x_scale, layers, residual, row, which, middle, tokens, B)
+        _store(left, left_up, x_scale, layers, residual, owners, where, channel, B)
+        _store(right, right_up, x_scale, layers, residual, owners, where, middle, B)
     else:
-        _store(total, up, x_scale, layers, residual, row, which, channel, tokens, B)
+        _store(total, up, x_scale, layers, residual, owners, where, channel, B)

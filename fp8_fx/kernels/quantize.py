@@ -1,15 +1,19 @@
-"""Per-token quantization, and the handshake that shares it between the programs of a launch."""
+"""Quantize a few tokens, in each scheme."""
 
 import triton
 import triton.language as tl
 
 from fp8_fx import schemes
-from fp8_fx.kernels.flags import DONE
+from fp8_fx.kernels.codes import (
+    E2M1_MAX,
+    E4M3_MAX,
+    FLOAT32_MAX,
+    from_e4m3,
+    to_e2m1_pairs,
+    to_e4m3,
+)
 
-E4M3_MAX = tl.constexpr(schemes.E4M3_MAX)
 AMAX_FLOOR = tl.constexpr(schemes.AMAX_FLOOR)
-FLOAT32_MAX = tl.constexpr(schemes.FLOAT32_MAX)
-DONE_AT = tl.constexpr(DONE)
 
 
 @triton.jit
@@ -41,25 +45,79 @@ def _scale(magnitude: tl.tensor, B: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _encode(values: tl.tensor, scale: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    """The cast rounds to nearest even, saturates and keeps NaN."""
-    scaled = values.to(tl.float32) * tl.div_rn(1.0, scale)[:, None]
-    if B.fnuz:  # The same bits mean half as much in fnuz, which has its NaN at 0x80.
-        scaled = tl.clamp(scaled, -E4M3_MAX, E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
-        bits = (scaled * 0.5).to(tl.float8e4b8).to(tl.uint8, bitcast=True)
-        return tl.where(bits == 0x80, 0x7F, bits).to(tl.uint8)
-    else:
-        return scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    return to_e4m3(values.to(tl.float32) * tl.div_rn(1.0, scale)[:, None], B)
 
 
 @triton.jit
-def quantize_rows(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, block: tl.tensor, tokens: tl.tensor,
+def _in_blocks(values: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    return tl.reshape(values, [B.rows, B.chunk // B.block, B.block])
+
+
+@triton.jit
+def _encode_blockwise(values: tl.tensor, B: tl.constexpr) -> tl.tuple:
+    blocks = _scale(tl.max(_in_blocks(_magnitude(values), B), 2), B)
+    if B.ue8m0:  # Any bit of the mantissa carries into the exponent.
+        bits = (blocks.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
+        blocks = tl.where(blocks <= FLOAT32_MAX, bits.to(tl.float32, bitcast=True), blocks)
+    scaled = _in_blocks(values, B) * tl.div_rn(1.0, blocks)[:, :, None]
+    return to_e4m3(tl.reshape(scaled, values.shape), B), blocks
+
+
+@triton.jit
+def _encode_nvfp4(values: tl.tensor, B: tl.constexpr) -> tl.tuple:
+    amax = tl.max(_in_blocks(_magnitude(values), B), 2).to(tl.float32, bitcast=True)
+    blocks = to_e4m3(amax * (1 / E2M1_MAX), B)
+    size = from_e4m3(blocks).to(tl.float32)
+    # A block whose scale rounds to zero keeps only its signs.
+    scaled = _in_blocks(values, B) * tl.div_rn(1.0, tl.where(size > 0, size, 1.0))[:, :, None]
+    return to_e2m1_pairs(tl.reshape(scaled, values.shape)), blocks
+
+
+@triton.jit
+def _quantize_in_one_pass(
+    x: tl.tensor, given: tl.tensor, scratch: tl.tuple, rows: tl.tensor, tokens: tl.tensor,
     B: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the codes and scales of one block of `B.rows` tokens."""
+    """For schemes in which no scale depends on the whole row."""
+    REACH: tl.constexpr = (B.depth + B.chunk - 1) // B.chunk * B.chunk
+    PACK: tl.constexpr = 8 // B.bits
+    codes, scales, blocks = scratch
+    scale = tl.full([B.rows], 1, tl.float32)
+    if given is not None:
+        scale *= tl.load(given)
+    for start in range(0, B.depth, B.chunk):
+        source, inside = address(x, rows, tokens, start, B.depth, B.chunk, REACH)
+        values = tl.load(source, inside, 0.0).to(tl.float32)
+        if given is not None:  # Infinity must spoil its row, not saturate.
+            scaled = values * tl.div_rn(1.0, scale)[:, None]
+            values = tl.where(tl.abs(values) <= FLOAT32_MAX, scaled, float("nan"))
+        if B.block:
+            if B.bits == 4:
+                encoded, sizes = _encode_nvfp4(values, B)
+            else:
+                encoded, sizes = _encode_blockwise(values, B)
+            at, wanted = address(
+                blocks.to(tl.pointer_type(sizes.dtype)), rows, tokens, start // B.block,
+                B.blocks, B.chunk // B.block, REACH // B.block,
+            )  # fmt: skip
+            tl.store(at, sizes, wanted)
+        else:
+            encoded = to_e4m3(values, B)
+        target, fits = address(
+            codes.to(tl.pointer_type(tl.uint8)), rows, tokens, start // PACK,
+            B.depth // PACK, B.chunk // PACK, REACH // PACK,
+        )  # fmt: skip
+        tl.store(target, encoded, fits)
+    tl.store(scales + rows, scale, rows < tokens)
+
+
+@triton.jit
+def _quantize_rowwise(
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
+    B: tl.constexpr,
+) -> None:  # fmt: skip
     REACH: tl.constexpr = (B.depth + B.chunk - 1) // B.chunk * B.chunk
     codes = codes.to(tl.pointer_type(tl.uint8))
-    rows = block * B.rows + tl.arange(0, B.rows)
     if B.chunk >= B.depth:  # The rows fit in registers and are read once.
         source, inside = address(x, rows, tokens, 0, B.depth, B.chunk, REACH)
         values = tl.load(source, inside, 0.0)
@@ -80,29 +138,13 @@ def quantize_rows(
 
 
 @triton.jit
-def quantize_once(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, flags: tl.tensor, tokens: tl.tensor,
+def quantize_rows(
+    x: tl.tensor, given: tl.tensor, scratch: tl.tuple, block: tl.tensor, tokens: tl.tensor,
     B: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Share the rows out by ticket, and return when all of them are quantized.
-
-    A program waits only after the tickets have run out, and the holder of a ticket never waits.
-    So this cannot deadlock, whichever programs are resident.
-
-    Launches alternate between two counters of finished blocks, named by the tickets' lowest bit.
-    The last ticket's holder prepares the next launch, so CUDA graphs replay with no memset.
-    """
-    blocks = tl.cdiv(tokens, B.rows)
-    drawn = tl.atomic_add(flags, 2, sem="relaxed")
-    side = drawn & 1
-    ticket = drawn >> 1
-    while ticket < blocks:
-        quantize_rows(x, codes, scales, ticket, tokens, B)
-        tl.debug_barrier()  # One thread releases the stores of all.
-        tl.atomic_add(flags + DONE_AT + side, 1, sem="release")
-        ticket = tl.atomic_add(flags, 2, sem="relaxed") >> 1
-    if ticket == blocks + tl.num_programs(0) - 1:  # Every program draws one ticket too many.
-        tl.store(flags, 1 - side)
-        tl.store(flags + DONE_AT + 1 - side, 0)
-    while tl.atomic_add(flags + DONE_AT + side, 0, sem="acquire") < blocks:
-        pass
+    """Write the codes, scales and block scales of `B.rows` tokens. `given` is their one scale."""
+    rows = block * B.rows + tl.arange(0, B.rows)
+    if given is not None or B.block:
+        _quantize_in_one_pass(x, given, scratch, rows, tokens, B)
+    else:
+        _quantize_rowwise(x, scratch[0], scratch[1], rows, tokens, B)

@@ -21,6 +21,8 @@ class ScaledMM:
         """Why the library cannot compute this problem with one rounding, if it cannot."""
         if card.arch == "gfx942":
             return "this card's library takes only fnuz codes"
+        if problem.scheme.block or problem.experts:
+            return "it is used only for one matrix with row scales"
         if problem.activation or problem.gated or problem.residual:
             return "it has no epilogues"
         if problem.dtype != torch.bfloat16 or set(problem.biases) - {None, torch.bfloat16}:
@@ -44,7 +46,7 @@ class ScaledMM:
         return run
 
     def __call__(self, operands: Operands) -> list[Tensor]:
-        x, codes, scales, biases, x_scale, _ = self.quantize(operands)
+        x, codes, scales, biases, x_scale, *_ = self.quantize(operands)
         assert x_scale is not None
         rows, row_scales = x.view(-1, x.shape[-1]), x_scale.view(-1, 1)
         return [

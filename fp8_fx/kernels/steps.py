@@ -3,19 +3,13 @@
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _as_fnuz(codes: tl.tensor) -> tl.tensor:
-    """Read e4m3 as fnuz, where it has half the value, -0 would be NaN, and NaN would be 240."""
-    bits = codes.to(tl.uint8, bitcast=True)
-    bits = tl.where(bits == 0x80, 0, tl.where(bits & 0x7F == 0x7F, 0x80, bits))
-    return bits.to(tl.uint8).to(tl.float8e4b8, bitcast=True)
+from fp8_fx.kernels.codes import FLOAT32_MAX, as_fnuz, from_e4m3, from_nvfp4
 
 
 @triton.jit
-def rowwise_step(x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def _fp8_step(x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.constexpr) -> tl.tensor:
     if B.fnuz:
-        x, weight = _as_fnuz(x), _as_fnuz(weight)
+        x, weight = as_fnuz(x), as_fnuz(weight)
     if B.swap:
         left, right = weight, x
     else:
@@ -24,15 +18,46 @@ def rowwise_step(x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.conste
 
 
 @triton.jit
-def weight_only_step(
-    x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.constexpr
-) -> tl.tensor:
-    if weight.dtype == tl.uint8:  # No e4m3 on this card. These fp16 bits are the value / 256.
-        bits = weight.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
-        values = bits.to(tl.int16).to(tl.float16, bitcast=True) * 256.0
-    else:
-        values = weight.to(tl.float16)
+def _decoded_step(x: tl.tensor, values: tl.tensor, total: tl.tensor, B: tl.constexpr) -> tl.tensor:
     if B.gain != 1:
         values = values.to(tl.float32) * (1 / B.gain)
     # The decoded weight is in registers, where only the left operand may be.
     return tl.dot(values.to(x.dtype), x.T, total, input_precision="ieee")
+
+
+@triton.jit
+def plain_step(x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """For schemes whose scales all wait for the epilogue."""
+    if B.decodes:
+        return _decoded_step(x, from_e4m3(weight), total, B)
+    else:
+        return _fp8_step(x, weight, total, B)
+
+
+@triton.jit
+def blockwise_step(
+    x: tl.tensor, x_scale: tl.tensor, weight: tl.tensor, scale: tl.tensor, total: tl.tensor,
+    B: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Scales are columns. The weight's has one entry where the whole tile shares it."""
+    part = plain_step(x, weight, tl.full(total.shape, 0, tl.float32), B)
+    factor = scale if B.swap else scale.T
+    if x_scale is not None:
+        factor *= x_scale.T if B.swap else x_scale
+        factor = tl.minimum(factor, FLOAT32_MAX, tl.PropagateNan.ALL)
+    return total + part * factor
+
+
+@triton.jit
+def nvfp4_step(
+    x: tl.tensor, x_blocks: tl.tensor, weight: tl.tensor, blocks: tl.tensor, total: tl.tensor,
+    B: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if B.decodes:
+        if x_blocks is not None:
+            x = from_nvfp4(x, x_blocks)
+        return _decoded_step(x, from_nvfp4(weight, blocks), total, B)
+    elif B.swap:
+        return tl.dot_scaled(weight, blocks, "e2m1", x.T, x_blocks, "e2m1", total)
+    else:
+        return tl.dot_scaled(x, x_blocks, "e2m1", weight.T, blocks, "e2m1", total)

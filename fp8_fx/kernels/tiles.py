@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from fp8_fx.cards import Card
 from fp8_fx.problem import Problem
-from fp8_fx.schemes import SCHEMES
 
 FEW_TOKENS = 64
 
@@ -37,21 +36,64 @@ def count_tiles(tokens: int, widths: tuple[int, ...], height: int, channels: int
     return -(-tokens // height) * sum(-(-width // channels) for width in widths)
 
 
+def decodes(problem: Problem, card: Card) -> bool:
+    """Whether the kernel decodes weights, because tensor cores cannot take them as they are."""
+    return not problem.scheme.quantizes_input or (problem.scheme.bits == 4 and not card.has_fp4)
+
+
 def candidate_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Tiles worth timing. The first is the default."""
-    if problem.tokens > FEW_TOKENS and SCHEMES[problem.setting.scheme].quantizes_input:
+    if problem.experts:
+        return _expert_tiles(problem, card)
+    wide_input = problem.input_dtype.itemsize == 4 and not problem.scheme.quantizes_input
+    if problem.scheme.bits == 4 and not decodes(problem, card):
+        tiles = _block_scaled_tiles(problem, card)
+    elif problem.tokens > FEW_TOKENS and not decodes(problem, card):
         tiles = _upright_tiles(problem, card)
-    elif problem.tokens > FEW_TOKENS and problem.input_dtype.itemsize == 2:
-        # Weight-only codes are decoded in registers, so they stay the left operand.
-        tiles = [Tile(128, 64 if problem.gated else 128, 64, 8, 4, swap=True, tma=True)]
+    elif problem.tokens > FEW_TOKENS and not wide_input:
+        # Codes are decoded in registers, so they stay the left operand.
+        narrow = problem.gated or problem.scheme.block_rows > 1
+        tokens = 64 if problem.gated and problem.scheme.block else 128
+        tiles = [Tile(tokens, 64 if narrow else 128, 64, 8, 4, swap=True, tma=True)]
     else:
         tiles = _few_token_tiles(problem, card)
     return list(dict.fromkeys(_fit(tile, problem, card) for tile in tiles))
 
 
+def _expert_tiles(problem: Problem, card: Card) -> list[Tile]:
+    """Those of one matrix that is as wide as all the experts that a batch may reach."""
+    # Loads are uneven, and a second tile of tokens would read the expert's weight again.
+    tokens = 2 * problem.tokens if problem.tokens <= FEW_TOKENS else problem.tokens
+    reached = problem.experts if problem.grouped else min(problem.experts, 8)
+    widths = tuple(width * reached for width in problem.widths)
+    tiles = candidate_tiles(replace(problem, tokens=tokens, widths=widths, experts=0), card)
+    # Tokens without an order have a tile each, which one program for each serves best.
+    return list(
+        dict.fromkeys(
+            replace(tile, split_k=1, persistent=tile.persistent and problem.grouped)
+            for tile in tiles
+        )
+    )
+
+
+def _block_scaled_tiles(problem: Problem, card: Card) -> list[Tile]:
+    """Block-scaled MMAs need 128 rows on sm_100."""
+    if problem.tokens > FEW_TOKENS:
+        return [Tile(128, 64 if problem.gated else 128, 256, 8, 4, tma=True)]
+    tile = Tile(max(problem.tokens, 16), 128, 256, 4, 4, swap=True)
+    count = count_tiles(1, problem.output_widths, 1, tile.channels)
+    return [replace(tile, split_k=n) for n in (*_splits(problem, card, count)[:1], 1)]
+
+
+def _splits(problem: Problem, card: Card, count: int) -> list[int]:
+    """Into how many parts K may be split when there are `count` tiles, most first."""
+    most = 1 if problem.gated else min(card.processors // count, problem.depth // 1024)
+    return [split for split in (8, 4, 2) if split <= most]
+
+
 def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Reading the weight is the limit, so every processor should have many loads in flight."""
-    quantizes = SCHEMES[problem.setting.scheme].quantizes_input
+    quantizes = not decodes(problem, card)
     tokens = min(max(problem.tokens, 16), FEW_TOKENS)
     count = count_tiles(problem.tokens, problem.output_widths, tokens, 64)
     # A second wave would leave most processors idle, so the programs share them instead.
@@ -60,11 +102,10 @@ def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     stages = min(max(room // (step * _row_bytes(tokens, 64, problem)), 3), 5)
     tile = Tile(tokens, 64, step, 4, stages, swap=True, tma=tokens == FEW_TOKENS)
 
-    most = 1 if problem.gated else min(card.processors // count, problem.depth // 1024)
-    splits = [split for split in (8, 4, 2) if split <= most]
+    splits = _splits(problem, card, count)
     # Adding up the parts costs about a microsecond, which only a long K repays.
     repaid = [n for n in splits if not quantizes or problem.depth - problem.depth // n > 2048]
-    may_decode = quantizes and problem.tokens == 1
+    may_decode = problem.scheme.quantizes_input and problem.tokens == 1
     tile = replace(
         tile, split_k=max(repaid, default=1), decode=may_decode and count <= card.processors
     )
@@ -78,8 +119,8 @@ def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
 
 def _row_bytes(tokens: int, channels: int, problem: Problem) -> int:
     """Shared memory for one element of K, in one pipeline stage."""
-    quantizes = SCHEMES[problem.setting.scheme].quantizes_input
-    input_size = 1 if quantizes else problem.input_dtype.itemsize
+    # Four-bit codes with their scales and any decoded copy take about a byte too.
+    input_size = 1 if problem.scheme.quantizes_input else problem.input_dtype.itemsize
     return tokens * input_size + channels * (2 if problem.gated else 1)
 
 
@@ -88,6 +129,7 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
     weights = 2 if problem.gated else 1
     # Promoting to fp32 needs a second accumulator, and older MMAs keep operands in registers.
     roomy = card.capability in range(90, 120) and problem.setting.fast_accum
+    roomy = roomy and not problem.scheme.block
     # So do the addresses of single-element loads and stores.
     aligned = not any(size % 16 for size in (problem.depth, *problem.widths))
 
@@ -108,18 +150,24 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
 
 def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
     """Drop what the card or the shape cannot do, and keep the pipeline within shared memory."""
-    quantizes = SCHEMES[problem.setting.scheme].quantizes_input
+    scheme, quantizes = problem.scheme, problem.scheme.quantizes_input
+    aligned = problem.depth * scheme.bits // 8 % 16 == 0
     # On sm_120, Triton 3.6 makes each TMA load spill to local memory.
-    tma = tile.tma and card.capability in range(90, 120) and problem.depth % 16 == 0
+    tma = tile.tma and card.capability in range(90, 120) and aligned
     row_bytes = _row_bytes(tile.tokens, tile.channels, problem)
     # A persistent program stages its output while the next tile's loads are in flight.
     staging = tile.tokens * min(tile.channels, 128) * problem.dtype.itemsize
     room = card.shared_memory - 1024 - (staging if tile.persistent and tma else 0)
     step = min(tile.step, max(1 << (problem.depth - 1).bit_length(), 32))
     # Unaligned rows and fp32 products pass through registers.
-    if problem.depth % 16 or (not quantizes and problem.input_dtype.itemsize == 4):
+    if not aligned or (not quantizes and problem.input_dtype.itemsize == 4):
         step = min(step, 32)
-    while 3 * step * row_bytes > room and step > 32:
+    if scheme.block_rows > 1:  # A step has one block scale.
+        step = min(step, scheme.block)
+    # Block-scaled MMAs take 64 inputs at a time.
+    shortest = 128 if scheme.bits == 4 and not decodes(problem, card) else 32
+    step = max(step, shortest)
+    while 3 * step * row_bytes > room and step > shortest:
         step //= 2
     stages = min(tile.stages, room // (step * row_bytes)) if card.capability else 2
     return replace(tile, step=step, stages=stages, tma=tma, persistent=tile.persistent and tma)
@@ -129,6 +177,9 @@ def quantizer_block(problem: Problem, warps: int, programs: int) -> tuple[int, i
     """The rows and columns that a program quantizes at a time, all held in registers."""
     # 256 bytes a thread in vector loads; a thread that loads single elements holds fewer.
     capacity = warps * 32 * (16 if problem.depth % 16 else 256 // problem.input_dtype.itemsize)
-    columns = min(1 << (problem.depth - 1).bit_length(), capacity)
-    rows = 1 << (math.ceil(problem.tokens / programs) - 1).bit_length()
+    if problem.scheme.block or problem.scheme.per_tensor:  # They hold fp32, and read rows once.
+        capacity = min(capacity, warps * 32 * 32)
+    columns = max(min(1 << (problem.depth - 1).bit_length(), capacity), problem.scheme.block)
+    tokens = problem.tokens * (problem.experts if problem.grouped else 1)
+    rows = 1 << (math.ceil(tokens / programs) - 1).bit_length()
     return min(rows, capacity // columns, 32), columns

@@ -2,6 +2,7 @@
 
 y = fp8_fx.linear(x, ..., [None])[0] + b   ->   y = fp8_fx.linear(x, ..., [b])[0]
 y = r + fp8_fx.linear(x, ...)[0]           ->   y = fp8_fx.linear(x, ..., residual=r)[0]
+y = fp8_fx.linear(x, ..., ends=o)[0] + b[e]  ->  y = fp8_fx.linear(x, ..., [b], ends=o, owners=e)[0]
 """
 
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from torch import fx
 
 from fp8_fx import torch_internals
 from fp8_fx.passes import calls, nodes
+from fp8_fx.passes.forms import picks_rows
 from fp8_fx.passes.nodes import example
 
 
@@ -25,6 +27,8 @@ def _additions(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[fx.Node], fx.Nod
 
 def fuse_biases(graph: fx.Graph) -> None:
     for call, links, add, bias in _additions(graph):
+        if call.meta[calls.NOTE][0].experts:
+            continue
         value = example(bias)
         width = example(add).shape[-1]
         is_vector = nodes.same_sizes(value.shape, [*[1] * (value.ndim - 1), width])
@@ -32,11 +36,32 @@ def fuse_biases(graph: fx.Graph) -> None:
         if not is_vector or call.args[3] != [None] or _is_activation(bias):
             continue
         if value.ndim > 1:
-            with value.fake_mode:
-                bias = nodes.insert(add, "flatten", bias, value=value.flatten())
+            bias = nodes.insert_method(add, bias, "flatten")
         calls.absorb(call, links, add)
         call.update_arg(3, [bias])
         calls.note(call, "bias")
+    _fuse_expert_biases(graph)
+
+
+def _fuse_expert_biases(graph: fx.Graph) -> None:
+    stretch = nodes.stretches(graph)
+    for call, links, add, picked in _additions(graph):
+        if not (call.kwargs.keys() & {"ends", "owners"} and picks_rows(picked)):
+            continue
+        table, owners = picked.all_input_nodes
+        shape = (call.meta[calls.NOTE][0].experts, example(add).shape[-1])
+        if (
+            call.args[3] == [None]
+            and call.kwargs.get("owners", owners) is owners
+            and stretch[picked] == stretch[add]
+            and nodes.same_sizes(example(table).shape, shape)
+            and nodes.same_sizes(example(picked).shape, example(add).shape)
+        ):
+            calls.absorb(call, links, add)
+            call.update_arg(3, [table])
+            call.update_kwarg("owners", owners)
+            calls.note(call, "bias")
+            nodes.drop_unused(picked)
 
 
 def _is_activation(node: fx.Node) -> bool:

@@ -19,6 +19,7 @@ class Note:
 
     position: int  # of the weight among the original graph's inputs
     fused: list[str] = field(default_factory=list)
+    experts: int = 0  # how many matrices a stacked weight has
 
 
 def calls(graph: fx.Graph) -> list[fx.Node]:
@@ -103,10 +104,16 @@ def join_weights(call: fx.Node, other: fx.Node) -> None:
     """Append the weights of `other` to those of `call`."""
     for position in (1, 2, 3, 4):
         call.update_arg(position, [*call.args[position], *other.args[position]])  # type: ignore[misc]
+    if "blocks" in call.kwargs:
+        call.update_kwarg("blocks", [*call.kwargs["blocks"], *other.kwargs["blocks"]])  # type: ignore[misc]
     call.meta[NOTE] = [*call.meta[NOTE], *other.meta[NOTE]]
 
 
 def settings(call: fx.Node) -> tuple[Any, ...]:
     """Equal for calls that one launch can serve."""
-    shared = {key: value for key, value in call.kwargs.items() if key != "activation"}
-    return call.args[0], *sorted(shared.items(), key=lambda item: item[0])
+    shared = {k: v for k, v in call.kwargs.items() if k not in ("activation", "blocks")}
+    return (
+        call.args[0],
+        call.meta[NOTE][0].experts,
+        *sorted(shared.items(), key=lambda item: item[0]),
+    )

@@ -1,82 +1,120 @@
 """Replace matched products with the FP8 op.
 
-y = linear(x, w, b)   ->   y = fp8_fx.linear(x, [w_codes], [w_scale], [b], [None])[0]
+y = linear(x, w, b)              ->   y = fp8_fx.linear(x, [w_codes], [w_scale], [b], [None])[0]
+y = grouped_mm(x, w, offs=o)     ->   y = fp8_fx.linear(x, [w_codes], ..., ends=o)[0]
+y = bmm(x[:, None], w[e])[:, 0]  ->   y = fp8_fx.linear(x, [w_codes], ..., owners=e)[0]
 """
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from fp8_fx import ops, torch_internals
 from fp8_fx.passes import nodes
 from fp8_fx.passes.calls import NOTE, Note
+from fp8_fx.passes.forms import Product
 from fp8_fx.passes.match import Match, survey
-from fp8_fx.schemes import Setting
+from fp8_fx.passes.nodes import example
+from fp8_fx.schemes import SCHEMES, Setting
 from fp8_fx.weights.packing import Window
 from fp8_fx.weights.tensor import FP8Weight
 
 
-def replace_linears(
-    module: fx.GraphModule, settings: Mapping[int, Setting], kernel: str
-) -> list[tuple[int, Window]]:
-    """Return the weights whose codes and scale are now inputs, in order, after the old ones."""
+class Plan(NamedTuple):
+    """All that a rewritten graph assumes about one weight."""
+
+    setting: Setting
+    # The position of the first weight with an equal static input scale, so that siblings share it.
+    input_scale: int | None = None
+
+
+class Slot(NamedTuple):
+    """An added input: one field of a `Packed`."""
+
+    position: int  # of the weight among the original inputs
+    window: Window | None  # None for an input scale
+    field: str
+
+
+def replace_linears(module: fx.GraphModule, plans: Mapping[int, Plan], kernel: str) -> list[Slot]:
+    """Return the inputs that were added, in order, after the old ones."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     positions = {node: position for position, node in enumerate(inputs)}
-    added: dict[tuple[int, Window], list[fx.Node]] = {}
-    matches = [match for match in survey(module).matches if positions[match.source] in settings]
+    added: dict[Slot, fx.Node] = {}
+
+    def input_for(slot: Slot) -> fx.Node:
+        if slot not in added:
+            with graph.inserting_after(inputs[-1]):
+                added[slot] = graph.placeholder(f"{inputs[slot.position].name}_{slot.field}")
+            inputs.append(added[slot])
+            inputs[-1].target = inputs[-1].name
+            torch_internals.make_static(inputs[-1])
+        return added[slot]
+
+    matches = [match for match in survey(module).matches if positions[match.source] in plans]
     replaced: dict[fx.Node, fx.Node] = {}  # One match's result may be the next one's input.
     for match in matches:
-        position = positions[match.source]
-        if (position, match.window) not in added:
-            for suffix in ("codes", "scale"):
-                with graph.inserting_after(inputs[-1]):
-                    inputs.append(graph.placeholder(f"{match.source.name}_{suffix}"))
-                inputs[-1].target = inputs[-1].name
-                torch_internals.make_static(inputs[-1])
-            added[position, match.window] = inputs[-2:]
-        codes, scale = added[position, match.window]
-        x, bias = (replaced.get(each, each) for each in (match.x, match.bias))  # type: ignore[arg-type]
+        position, node = positions[match.source], match.node
+        setting, input_scale = plans[position]
+        product = Product._make(replaced.get(each, each) for each in match.product)  # type: ignore[arg-type]
+        codes, scale = (input_for(Slot(position, match.window, f)) for f in ("codes", "scale"))
+        keywords = _keywords(match, setting, kernel)
+        if SCHEMES[setting.scheme].block:
+            keywords["blocks"] = [input_for(Slot(position, match.window, "blocks"))]
+        if input_scale is not None:
+            keywords["input_scale"] = input_for(Slot(input_scale, None, "input_scale"))
+
+        x, value, single = product.x, example(node), 1 if product.flipped else 2
+        if product.owners is not None:  # Each token is a matrix of one row or one column.
+            x, value = nodes.insert_method(node, x, "squeeze", single), value.squeeze(single)
         call = nodes.insert(
-            match.node, ops.linear, x, [codes], [scale], [bias], [_for_gradient(match)],
-            value=[nodes.example(match.node)], **_keywords(match, settings[position], kernel),
+            node, ops.linear, x, [codes], [scale], [product.bias], [_for_gradient(match)],
+            value=[value], **keywords,
         )  # fmt: skip
-        call.meta[NOTE] = [Note(position, ["bias"] if bias else [])]
-        replaced[match.node] = nodes.insert_item(match.node, call, 0)
-        nodes.replace(match.node, replaced[match.node])
-        _drop_unused_views(match.operand)
+        experts = len(example(match.source)) if example(match.source).ndim == 3 else 0
+        call.meta[NOTE] = [Note(position, ["bias"] if product.bias else [], experts)]
+        result = nodes.insert_item(node, call, 0)
+        if product.owners is not None:
+            result = nodes.insert_method(node, result, "unsqueeze", single)
+        leftovers = node.all_input_nodes
+        replaced[node] = result
+        nodes.replace(node, result)
+        for each in leftovers:
+            nodes.drop_unused(each)
+    _cancel_squeezes(list(replaced.values()))
     return list(added)
 
 
 def _keywords(match: Match, setting: Setting, kernel: str) -> dict[str, Any]:
     """Only what differs from the op's defaults, so that the graph stays readable."""
-    defaults = dataclasses.asdict(Setting())
-    keywords = {k: v for k, v in dataclasses.asdict(setting).items() if v != defaults[k]}
-    if kernel != "auto":
-        keywords["kernel"] = kernel
-    dtype: torch.dtype = nodes.example(match.node).dtype
-    if dtype != nodes.example(match.x).dtype:
-        keywords["dtype"] = dtype
-    return keywords
+    defaults = dataclasses.asdict(Setting()) | {"kernel": "auto", "ends": None, "owners": None}
+    defaults["dtype"] = example(match.product.x).dtype
+    wanted = dataclasses.asdict(setting) | match.product._asdict()
+    wanted |= {"kernel": kernel, "dtype": example(match.node).dtype}
+    return {key: wanted[key] for key, default in defaults.items() if wanted[key] != default}
 
 
 def _for_gradient(match: Match) -> fx.Node | None:
     """The unquantized weight as [outputs, inputs], if a backward pass may want it."""
-    weight = nodes.example(match.operand)
-    if not nodes.needs_grad(match.node) or isinstance(weight, FP8Weight):
+    operand = match.product.operand
+    if not nodes.needs_grad(match.node) or isinstance(example(operand), FP8Weight):
         return None
-    if not match.flipped:
-        return match.operand
-    with weight.fake_mode:
-        return nodes.insert(match.node, "t", match.operand, value=weight.t())
+    if match.product.flipped:
+        return nodes.insert_method(match.node, operand, "transpose", -2, -1)
+    return operand
 
 
-def _drop_unused_views(node: fx.Node) -> None:
-    """So that the original weight is not even passed to the compiled graph."""
-    while node.op != "placeholder" and not node.users and node.all_input_nodes:
-        source = node.all_input_nodes[0]
-        node.graph.erase_node(node)
-        node = source
+def _cancel_squeezes(results: list[fx.Node]) -> None:
+    """So that fusions see the op's own output."""
+    for result in results:
+        if nodes.name_of(result) != "unsqueeze" or len(result.users) != 1:
+            continue
+        (user,), source = result.users, result.all_input_nodes[0]
+        squeezes = nodes.name_of(user) == "squeeze"
+        if squeezes and nodes.same_sizes(example(user).shape, example(source).shape):
+            source.meta["example_value"] = example(user)
+            nodes.replace(user, source)
+            result.graph.erase_node(result)

@@ -118,6 +118,20 @@ def insert_item(before: fx.Node, source: fx.Node, index: int) -> fx.Node:
     return insert(before, operator.getitem, source, index, value=example(source)[index])
 
 
+def insert_method(before: fx.Node, source: fx.Node, method: str, *args: Any) -> fx.Node:
+    with torch_internals.fake_mode_of([example(source)]):
+        value = getattr(example(source), method)(*args)
+    return insert(before, method, source, *args, value=value)
+
+
+def drop_unused(node: fx.Node) -> None:
+    """Erase a chain of views or lookups, so that a weight is not even passed to compiled code."""
+    while node.op != "placeholder" and not node.users and node.all_input_nodes:
+        source = node.all_input_nodes[0]
+        node.graph.erase_node(node)
+        node = source
+
+
 def replace(old: fx.Node, new: fx.Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)

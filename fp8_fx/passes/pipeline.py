@@ -10,11 +10,9 @@ from fp8_fx.passes.activations import fuse_activations
 from fp8_fx.passes.additions import fuse_biases, fuse_residuals
 from fp8_fx.passes.calls import NOTE, Note, calls
 from fp8_fx.passes.gates import fuse_gates
-from fp8_fx.passes.linears import replace_linears
+from fp8_fx.passes.linears import Plan, Slot, replace_linears
 from fp8_fx.passes.quantization import expose_quantization
 from fp8_fx.passes.siblings import fuse_siblings
-from fp8_fx.schemes import Setting
-from fp8_fx.weights.packing import Window
 
 # Siblings come before residuals: sharing a launch saves more than fusing LoRA's addition.
 FUSIONS: dict[str, Callable[[fx.Graph], None]] = {
@@ -35,38 +33,38 @@ def fusions_for(kernel: str) -> list[str]:
 class Rewritten(NamedTuple):
     module: fx.GraphModule
     kept: list[int]  # the positions of the original inputs that it takes first
-    windows: list[tuple[int, Window]]  # then the codes and the scale of each of these weights
+    added: list[Slot]  # and then these
     notes: list[Note]
 
 
 def rewrite(
-    original: fx.GraphModule, settings: Mapping[int, Setting], kernel: str, fusions: Collection[str]
+    original: fx.GraphModule, plans: Mapping[int, Plan], kernel: str, fusions: Collection[str]
 ) -> Rewritten:
-    """Rewrite a copy of `original`. `settings` selects weights by their position among inputs."""
+    """Rewrite a copy of `original`. `plans` selects weights by their position among inputs."""
     module = torch_internals.copy_graph(original)
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
-    windows = replace_linears(module, settings, kernel)
+    added = replace_linears(module, plans, kernel)
     for _, fuse in _later_passes(fusions):
         fuse(graph)
     kept = []
     for position, node in enumerate(inputs):
-        if position in settings and not node.users:
+        if position in plans and not node.users:
             graph.erase_node(node)
         else:
             kept.append(position)
     graph.lint()
     module.recompile()
-    return Rewritten(module, kept, windows, [n for call in calls(graph) for n in call.meta[NOTE]])
+    return Rewritten(module, kept, added, [n for call in calls(graph) for n in call.meta[NOTE]])
 
 
 def replay(
-    original: fx.GraphModule, settings: Mapping[int, Setting], kernel: str, fusions: Collection[str]
+    original: fx.GraphModule, plans: Mapping[int, Plan], kernel: str, fusions: Collection[str]
 ) -> Iterator[tuple[str, fx.Graph]]:
     """Do the work of `rewrite` again, and yield each pass's name and the graph as it then is."""
     module = torch_internals.copy_graph(original)
     yield "attention", module.graph
-    replace_linears(module, settings, kernel)
+    replace_linears(module, plans, kernel)
     yield "linears", module.graph
     for name, fuse in _later_passes(fusions):
         fuse(module.graph)

@@ -11,7 +11,7 @@ from torch import fx
 from fp8_fx import ops
 from fp8_fx.cards import card_of
 from fp8_fx.passes import calls, nodes
-from fp8_fx.schemes import SCHEMES
+from fp8_fx.problem import FLOATS
 
 
 def expose_quantization(graph: fx.Graph) -> None:
@@ -22,7 +22,9 @@ def expose_quantization(graph: fx.Graph) -> None:
         value, bound = nodes.example(x), call.kwargs.get("scale_ub")
         # A gradient must reach `x` itself, and Inductor casts to e4m3 only where Triton can.
         if (
-            not SCHEMES[str(call.kwargs.get("scheme", "rowwise"))].quantizes_input
+            call.kwargs.get("scheme", "rowwise") != "rowwise"
+            or call.meta[calls.NOTE][0].experts
+            or value.dtype not in FLOATS
             or any(map(nodes.needs_grad, call.users))
             or card_of(value.device).capability < 89
         ):

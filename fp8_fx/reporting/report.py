@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fp8_fx import cost, ops, records, torch_internals
 from fp8_fx.cards import card_of
-from fp8_fx.catalog import Catalog, Place, is_conv1d, join, module_behind
+from fp8_fx.catalog import Catalog, Place, is_transposed, join, module_behind
 from fp8_fx.choice.select import kernel_on
 from fp8_fx.records import Graph, GraphBreak, Layer
 from fp8_fx.reporting.text import as_text
+from fp8_fx.weights.packing import oriented
 from fp8_fx.weights.tensor import FP8Weight
 
 
@@ -67,14 +68,14 @@ def gather(compiled: Any) -> Report:
 
 
 def _unseen(catalog: Catalog, place: Place, weight: Tensor) -> Layer:
-    shape = tuple(weight.shape[:: -1 if is_conv1d(catalog.modules[place.path]) else 1])
+    shape = oriented(weight.shape, is_transposed(catalog.modules[place.path]))
     size = weight.numel() * weight.itemsize
     layer = Layer(place.layer, shape, weight.device, size, size)
     if isinstance(weight, FP8Weight):
         return dataclasses.replace(
             layer,
             scheme=weight.setting.scheme,
-            bytes_after=sum(each.nbytes for each in weight.packed),
+            bytes_after=weight.packed.nbytes,
             keeps_original=False,
         )
     decision = catalog.decide(weight, catalog.users(weight))
@@ -104,7 +105,7 @@ def _completed(layer: Layer, name: str, served: dict[tuple[Any, ...], dict[str, 
         layer,
         name=name,
         kernel="/".join(
-            served.get((layer.shape, layer.device, asked), [kernel_on(layer.device, asked)])
+            served.get((layer.shape[-2:], layer.device, asked), [kernel_on(layer.device, asked)])
         ),
-        prediction=cost.predict(card_of(layer.device), layer.scheme, *layer.shape),
+        prediction=cost.predict(card_of(layer.device), layer.scheme, *layer.shape[-2:]),
     )

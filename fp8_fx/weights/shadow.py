@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8_fx.problem import Packed
+from fp8_fx.schemes import Setting
 from fp8_fx.torch_internals import is_unwritten
-from fp8_fx.weights.packing import Packed, pack
+from fp8_fx.weights.packing import oriented, pack
 from fp8_fx.weights.watch import Watch, lock, reading, watches
 
 
@@ -16,8 +18,8 @@ class Shadow:
 
     offset: Any
 
-    def __init__(self, weight: Tensor, transposed: bool) -> None:
-        self.transposed = transposed
+    def __init__(self, weight: Tensor, setting: Setting, transposed: bool) -> None:
+        self.setting, self.transposed = setting, transposed
         self._quantize(weight, _watch_of(weight), None)
 
     def is_current(self, weight: Tensor) -> bool:
@@ -49,7 +51,8 @@ class Shadow:
     def _quantize(self, weight: Tensor, watch: Watch, into: Packed | None) -> None:
         with reading([(weight, watch)]):
             contents = watch.contents(weight)
-            self.packed = pack(weight.detach().T if self.transposed else weight.detach(), into)
+            matrix = weight.detach().mT if self.transposed else weight.detach()
+            self.packed = pack(matrix, self.setting, into)
         if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream(weight.device).synchronize()  # Any stream may read next.
         self.storage, self.watch = weakref.ref(weight.untyped_storage()), watch
@@ -64,26 +67,26 @@ def _watch_of(weight: Tensor) -> Watch:
 
 
 # A shadow belongs to a module's attribute, not to a tensor, so it outlives `assign=True`.
-shadows: weakref.WeakKeyDictionary[Any, dict[tuple[Any, bool], Shadow]] = (
-    weakref.WeakKeyDictionary()
-)
+shadows: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Shadow]] = weakref.WeakKeyDictionary()
 
 
 def fits(shadow: Shadow, weight: Tensor) -> bool:
-    codes = shadow.packed.codes
-    shape = codes.shape[::-1] if shadow.transposed else codes.shape
-    return shape == weight.shape and codes.device == weight.device
+    shape = oriented(shadow.packed.shape, shadow.transposed)
+    return shape == weight.shape and shadow.packed.codes.device == weight.device
 
 
-def shadow_of(owner: Any, attribute: Any, weight: Tensor, transposed: bool) -> Shadow:
+def shadow_of(
+    owner: Any, attribute: Any, weight: Tensor, setting: Setting, transposed: bool
+) -> Shadow:
     if owner is None:  # A parameter outside any module.
         owner = weight.untyped_storage()
         attribute = (weight.storage_offset(), weight.shape, weight.stride())
     with lock:
         owned = shadows.setdefault(owner, {})
-        shadow = owned.get((attribute, transposed))
+        key = (attribute, setting.storage, transposed)
+        shadow = owned.get(key)
         if shadow is None or not fits(shadow, weight):
-            shadow = owned[attribute, transposed] = Shadow(weight, transposed)
+            shadow = owned[key] = Shadow(weight, setting, transposed)
         else:
             shadow.update(weight)
         return shadow

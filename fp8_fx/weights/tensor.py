@@ -1,25 +1,26 @@
 """The weight that `quantize_` leaves in a module: it looks like the original and stores FP8."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8_fx import attention, ops, reference, torch_internals
-from fp8_fx.problem import E4M3, FLOATS
-from fp8_fx.schemes import Setting
+from fp8_fx import reference, torch_internals
+from fp8_fx.problem import E4M3, Packed
+from fp8_fx.schemes import SCHEMES, Setting
 from fp8_fx.torch_internals import return_and_correct_aliasing, tree_leaves, tree_map_only
-from fp8_fx.weights.packing import Packed, find_window, pack
+from fp8_fx.weights.packing import oriented, pack, write
+from fp8_fx.weights.products import PRODUCTS
 
-aten = torch.ops.aten
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Layout = tuple[Sequence[int], Sequence[int], int]
 
 
 class FP8Weight(Tensor):
-    """A view, with any strides, of a contiguous matrix that exists only as codes and scales.
+    """A view, with any strides, of a matrix or a stack that exists only as codes and scales.
 
     Products run the FP8 op. Other reads see the dequantized values. `copy_` requantizes, and
     every other write is refused.
@@ -27,8 +28,12 @@ class FP8Weight(Tensor):
 
     codes: Tensor
     scale: Tensor
+    blocks: Tensor | None
+    input_scale: Tensor | None
     setting: Setting
     transposed: bool  # The matrix is [inputs, outputs].
+    # Counts changes to any static input scale, because layers with equal ones share a launch.
+    rescalings = 0
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
@@ -36,18 +41,19 @@ class FP8Weight(Tensor):
         cls, packed: Packed, setting: Setting, transposed: bool, dtype: torch.dtype,
         layout: Layout | None = None,
     ) -> "FP8Weight":  # fmt: skip
-        shape = packed.codes.shape[:: -1 if transposed else 1]
-        size, stride, offset = layout or (shape, (shape[1], 1), 0)
+        shape = oriented(packed.shape, transposed)
+        steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
+        size, stride, offset = layout or (shape, steps, 0)
         self = torch_internals.make_wrapper(
             cls, size, stride, offset, dtype=dtype, device=packed.codes.device
         )
-        self.codes, self.scale = packed
+        self.codes, self.scale, self.blocks, self.input_scale = packed
         self.setting, self.transposed = setting, transposed
         return self
 
     @property
     def packed(self) -> Packed:
-        return Packed(self.codes, self.scale)
+        return Packed(self.codes, self.scale, self.blocks, self.input_scale)
 
     @property
     def view_layout(self) -> Layout:
@@ -55,12 +61,19 @@ class FP8Weight(Tensor):
 
     @property
     def is_whole(self) -> bool:
-        shape = self.codes.shape[:: -1 if self.transposed else 1]
-        return self.shape == shape and self.is_contiguous()
+        return self.shape == oriented(self.packed.shape, self.transposed) and self.is_contiguous()
+
+    def set_input_scale(self, scale: Tensor) -> None:
+        """In place if there is one, so that CUDA graphs see it."""
+        FP8Weight.rescalings += 1
+        if self.input_scale is None:
+            with torch.inference_mode(False):
+                self.input_scale = self.scale.new_empty(1)
+        self.input_scale.data.copy_(scale)
 
     def dequantize(self) -> Tensor:
-        matrix = reference.dequantize(self.codes, self.scale).to(self.dtype)
-        return (matrix.T if self.transposed else matrix).contiguous().as_strided(*self.view_layout)
+        matrix = reference.dequantize(*self.packed).to(self.dtype)
+        return (matrix.mT if self.transposed else matrix).contiguous().as_strided(*self.view_layout)
 
     @property  # type: ignore[misc]
     def data(self) -> Tensor:
@@ -71,28 +84,29 @@ class FP8Weight(Tensor):
         """PyTorch's own setter would swap the metadata and silently keep the old codes."""
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise _refusal("assigning `.data` of another shape, dtype or device")
-        self.detach().copy_(value)
+        with torch.no_grad():
+            self.copy_(value)
 
     def share_memory_(self) -> "FP8Weight":
-        for each in self.packed:
-            each.share_memory_()
+        self.packed.map(Tensor.share_memory_)
         return self
 
     def storage(self) -> Any:
         """safetensors asks for this, and would fail with a message about invalid storage."""
         raise RuntimeError(
-            "An FP8 weight is two tensors, codes and scales. Save it with "
-            "torch.save(model.state_dict()), not with safetensors or save_pretrained."
+            "An FP8 weight is several tensors, codes and scales. Save it with "
+            "fp8_fx.save or torch.save, not with safetensors or save_pretrained."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FP8Weight({self.setting.scheme}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        # Plain pickle cannot load FP8 tensors.
+        packed = self.packed.map(lambda t: t.view(torch.uint8) if t.dtype == E4M3 else t)
         state = {
             "version": FORMAT_VERSION,
-            "codes": self.codes.view(torch.uint8),  # Plain pickle cannot load FP8 tensors.
-            "scale": self.scale,
+            **packed._asdict(),
             "setting": dataclasses.asdict(self.setting),
             "transposed": self.transposed,
             "dtype": self.dtype,
@@ -102,7 +116,8 @@ class FP8Weight(Tensor):
         return restore, (state,)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["codes", "scale"], (self.setting, self.transposed, self.dtype, self.view_layout[2])
+        names = [name for name in Packed._fields if getattr(self, name) is not None]
+        return names, (self.setting, self.transposed, self.dtype, self.view_layout[2])
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "FP8Weight":
@@ -131,13 +146,11 @@ def restore(state: dict[str, Any]) -> Tensor:
         raise ValueError(
             f"This FP8 weight has format {state['version']}; upgrade fp8_fx to load it."
         )
-    weight = FP8Weight(
-        Packed(state["codes"].view(E4M3), state["scale"]),
-        Setting(**state["setting"]),
-        state["transposed"],
-        state["dtype"],
-        state["layout"],
-    )
+    setting = Setting(**state["setting"])
+    packed = Packed(**{name: state[name] for name in Packed._fields if name in state})
+    as_bytes = "blocks" if SCHEMES[setting.scheme].bits == 4 else "codes"
+    packed = packed._replace(**{as_bytes: state[as_bytes].view(E4M3)})
+    weight = FP8Weight(packed, setting, state["transposed"], state["dtype"], state["layout"])
     return torch.nn.Parameter(weight, requires_grad=False) if state["parameter"] else weight
 
 
@@ -156,7 +169,7 @@ def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
     if (result := _decompose(func, weight, *args, **kwargs)) is not NotImplemented:
         return result  # Such as `to` or `reshape`, which may be a view or a copy.
     with torch_internals.outside_tracing():
-        stand_in = torch.empty(weight.codes.numel(), dtype=weight.dtype, device="meta")
+        stand_in = torch.empty(math.prod(weight.packed.shape), dtype=weight.dtype, device="meta")
         views = func(stand_in.as_strided(*weight.view_layout), *args, **kwargs)
 
     def wrap(view: Tensor) -> FP8Weight:
@@ -180,61 +193,43 @@ def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
     if not (weight.is_whole and dtype.is_floating_point):
         return NotImplemented
     device = options.get("device") or weight.device
-    packed = Packed(*(each.to(device, copy=True) for each in weight.packed))
+    packed = weight.packed.map(lambda each: each.to(device, copy=True))
     return FP8Weight(packed, weight.setting, weight.transposed, dtype)
+
+
+def _pick_experts(func: Any, weight: Tensor, indices: Sequence[Any]) -> Any:
+    if not (isinstance(weight, FP8Weight) and weight.is_whole and weight.ndim == 3):
+        return NotImplemented
+    if len(indices) != 1 or indices[0].ndim > 1:
+        return NotImplemented
+    packed = weight.packed.expert(indices[0])
+    return FP8Weight(packed, weight.setting, weight.transposed, weight.dtype)
 
 
 def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not (isinstance(target, FP8Weight) and target.is_whole):
         return NotImplemented
     if isinstance(source, FP8Weight):
-        if source.is_whole and (source.shape, source.transposed) == (
-            target.shape,
-            target.transposed,
-        ):
-            target.codes.copy_(source.codes)
-            target.scale.copy_(source.scale)
+        if source.input_scale is not None and source.setting.storage == target.setting.storage:
+            target.set_input_scale(source.input_scale)
+        if source.is_whole and _storage_of(source) == _storage_of(target):
+            write(target.packed, source.packed)
             return target
         source = source.dequantize()
     source = source.to(target.device).expand(target.shape)
-    pack(source.T if target.transposed else source, target.packed)
+    pack(source.mT if target.transposed else source, target.setting, target.packed)
     return target
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """`x @ weight + bias` in FP8, if `weight` is a range of whole channels as [inputs, outputs]."""
-    if not isinstance(weight, FP8Weight) or x.dtype != weight.dtype or x.dtype not in FLOATS:
-        return NotImplemented
-    stored = weight.codes.shape[:: -1 if weight.transposed else 1]
-    shape, stride, offset = weight.view_layout
-    window = find_window(stored, (stored[1], 1), offset, shape[:-3:-1], stride[:-3:-1])
-    if window is None or window.transposed != weight.transposed or any(stride[:-2]):
-        return NotImplemented
-    codes, scale = weight.packed.channels(window.start, window.stop)
-    x = x.dequantize() if isinstance(x, FP8Weight) else x
-    return ops.linear(x, [codes], [scale], [bias], [None], **dataclasses.asdict(weight.setting))[0]
-
-
-def _addmm(func: Any, bias: Tensor, x: Tensor, weight: Tensor, **factors: Any) -> Any:
-    plain = bias.shape == weight.shape[1:] and all(each == 1 for each in factors.values())
-    return _product(x, weight, bias) if plain else NotImplemented
-
-
-def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return attention.SPELLED_OUT[torch_internals.operator_name(func)](*args, **kwargs)
-    except attention.Unsupported:
-        return NotImplemented
+def _storage_of(weight: FP8Weight) -> tuple[Any, ...]:
+    shapes = [each.shape for each in weight.packed[:3] if each is not None]
+    return weight.transposed, weight.setting.ue8m0, shapes
 
 
 _HANDLERS: dict[str | None, Callable[..., Any]] = {
     "clone": _duplicate,
     "_to_copy": _duplicate,
+    "index": _pick_experts,
     "copy_": _copy,
-    "mm": lambda func, x, weight, *rest, **out: (
-        NotImplemented if rest or out else _product(x, weight)
-    ),
-    "addmm": _addmm,
-    **dict.fromkeys(attention.SPELLED_OUT, _attention),
+    **PRODUCTS,
 }
-_HANDLERS["bmm"] = _HANDLERS["mm"]  # `matmul` expands the weight for some strided inputs.

@@ -1,6 +1,6 @@
 """Compile what the launchers would launch on a card that is not here, and print the facts.
 
-Run as `python -m tests.kernels.build_for sm_90`, without TRITON_INTERPRET.
+Run as `python -m tests.kernels.build_for sm_90 'sm_100=nvfp4.*'`, without TRITON_INTERPRET.
 """
 
 import json
@@ -17,9 +17,10 @@ from triton.backends.compiler import GPUTarget
 from fp8_fx.cards import H100, Card
 from fp8_fx.choice.select import candidates
 from fp8_fx.kernels import linear
-from fp8_fx.problem import E4M3, Operands
-from fp8_fx.schemes import Setting
-from tests.kernels.cases import BF16, F16, F32, GATE, WEIGHT_ONLY, Case
+from fp8_fx.problem import Operands
+from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.weights.packing import allocate
+from tests.kernels.cases import BF16, F16, F32, GATE, Case, using
 
 CARDS = {
     card.arch: card
@@ -35,28 +36,46 @@ CARDS = {
     ]
 }
 BARE_RESIDUAL = {"residual": BF16, "biases": (None,)}
-ROWWISE_CASES = [
+QKV, GATE_UP, MIXED = (4096, 1024, 1024), (14336, 14336), (BF16, None, F32)
+EXPERTS = {"experts": 128, "grouped": True}
+CASES = [
     Case("one-by-one", 1, 1, (1,), F32),
-    Case("decode-qkv", 1, 4096, (4096, 1024, 1024), options={"biases": (BF16, None, F32)}),
+    Case("decode-qkv", 1, 4096, QKV, options={"biases": MIXED}),
     Case("decode-split-k", 1, 14336, (4096,), options={"residual": BF16}),
-    Case("few-gated", 16, 4096, (14336, 14336), options=GATE),
+    Case("few-gated", 16, 4096, GATE_UP, options=GATE),
     Case("middling-f16", 64, 4096, (4096,), F16),
-    Case("prefill-qkv", 4096, 4096, (4096, 1024, 1024)),
-    Case("prefill-gated", 4096, 4096, (14336, 14336), options=GATE),
+    Case("prefill-qkv", 4096, 4096, QKV),
+    Case("prefill-gated", 4096, 4096, GATE_UP, options=GATE),
     Case("prefill-residual", 4096, 14336, (4096,), options=BARE_RESIDUAL),
     Case("prefill-gelu-f32", 4096, 768, (3072,), F32, {"activation": "gelu"}),
     Case("prefill-precise", 4096, 4096, (4096,), options={"setting": Setting(fast_accum=False)}),
     Case("ragged-width", 512, 768, (50257,)),
     Case("ragged-depth", 512, 1001, (4096,)),
-]
-# A build takes seconds, so other cards get one case for each kind of main loop and store.
-ON_EVERY_CARD = {
-    *("decode-qkv", "decode-split-k", "few-gated"),
-    *("prefill-qkv", "prefill-gated", "ragged-width"),
-}
-WEIGHT_ONLY_CASES = [
-    Case("weight-only-decode", 1, 4096, (4096,), options={"setting": WEIGHT_ONLY}),
-    Case("weight-only-prefill", 4096, 4096, (4096, 4096), F16, GATE | {"setting": WEIGHT_ONLY}),
+    Case("split", 256, 4096, (4096,)),
+    Case("weight-only-decode", 1, 4096, (4096,), options=using("weight_only")),
+    Case("weight-only-prefill", 4096, 4096, (4096, 4096), F16, using("weight_only", **GATE)),
+    *(
+        case
+        for scheme in sorted(SCHEMES.keys() - {"rowwise", "weight_only"})
+        for case in [
+            Case(f"{scheme}-decode", 1, 4096, QKV, options=using(scheme, biases=MIXED)),
+            Case(f"{scheme}-few", 16, 14336, (4096,), options=using(scheme, residual=BF16)),
+            Case(f"{scheme}-middling", 64, 4096, GATE_UP, options=using(scheme, **GATE)),
+            Case(f"{scheme}-prefill", 4096, 4096, QKV, options=using(scheme)),
+            Case(f"{scheme}-gated", 4096, 4096, GATE_UP, options=using(scheme, **GATE)),
+        ]
+    ),
+    *(
+        case
+        for scheme in ("rowwise", "blockwise")
+        for case in [
+            Case(
+                f"experts-{scheme}-unsorted", 8, 2048, (1536,), options=using(scheme, experts=128)
+            ),
+            Case(f"experts-{scheme}-few", 512, 2048, (1536,), options=using(scheme, **EXPERTS)),
+            Case(f"experts-{scheme}-many", 32768, 2048, (1536,), options=using(scheme, **EXPERTS)),
+        ]
+    ),
 ]
 
 
@@ -81,43 +100,55 @@ def facts(kernel):
     }
 
 
-def build(case, card, kernel, built):
+def build(case, card, built):
+    """Counts of tokens and experts are passed at run time, so small ones build the same kernel."""
     problem = case.problem
+
+    def empty(dtype, *shape):
+        return dtype and torch.empty(shape, dtype=dtype)
+
+    stack, static = (2,) * bool(problem.experts), problem.scheme.per_tensor
     operands = Operands(
-        torch.empty(case.tokens, case.depth, dtype=problem.input_dtype),
-        [torch.empty(width, case.depth, dtype=E4M3) for width in case.widths],
-        [torch.empty(width, 1) for width in case.widths],
-        [d and torch.empty(n, dtype=d) for n, d in zip(case.widths, problem.biases, strict=True)],
-        torch.empty(case.tokens, 1) if problem.input_dtype == E4M3 else None,
-        problem.residual and torch.empty(case.tokens, case.widths[0], dtype=problem.residual),
-    )
+        empty(problem.input_dtype, 1, case.depth),
+        (),
+        (),
+        [empty(dtype, *stack, n) for n, dtype in zip(case.widths, problem.biases, strict=True)],
+        torch.empty(1) if static else None,
+        empty(problem.residual, 1, case.widths[0]),
+        ends=empty(torch.int32, 2) if problem.grouped else None,
+        owners=empty(torch.int32, 1) if stack else None,
+    ).with_weights([allocate((*stack, n, case.depth), problem.setting, "cpu") for n in case.widths])
+    kernel = "split" if case.name == "split" else "fused"
     next(iter(candidates(problem, card, kernel).values()))(operands)
     return [facts(built.pop(0)) for _ in range(len(built))]
 
 
-def main(arch):
-    card, built = CARDS[arch], []
-    target = (
-        GPUTarget("cuda", card.capability, 32) if card.capability else GPUTarget("hip", arch, 64)
-    )
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: target,
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-        )
-    )
+def cases_for(card, pattern):
+    runs = [case for case in CASES if card.has_fp8 or not case.problem.scheme.quantizes_input]
+    return [case for case in runs if re.fullmatch(pattern, case.name)]
+
+
+def main(requests):
+    built, results = [], {}
     for kernel in (linear.fp8_linear, linear.fp8_quantize):
         kernel.run = lambda *args, real=kernel.run, **options: built.append(
             real(*args, **options | {"warmup": True})
         )
-    rowwise = [case for case in ROWWISE_CASES if arch == "sm_90" or case.name in ON_EVERY_CARD]
-    cases = WEIGHT_ONLY_CASES + rowwise * card.has_fp8
-    results = {case.name: build(case, card, "fused", built) for case in cases}
-    if card.has_fp8:
-        results["split"] = build(Case("", 256, 4096, (4096,)), card, "split", built)
+    for device, request in enumerate(requests):
+        arch, _, pattern = request.partition("=")
+        card = CARDS[arch]
+        target = ("cuda", card.capability, 32) if card.capability else ("hip", arch, 64)
+        triton.runtime.driver.set_active(
+            SimpleNamespace(
+                get_current_target=lambda target=target: GPUTarget(*target),
+                get_current_device=lambda device=device: device,
+                get_current_stream=lambda device: 0,
+            )
+        )
+        cases = cases_for(card, pattern or ".*")
+        results[arch] = {case.name: build(case, card, built) for case in cases}
     print(json.dumps(results))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

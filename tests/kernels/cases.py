@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fp8_fx.problem import E4M3, Problem, bucket
+from fp8_fx.problem import E2M1_PAIRS, E4M3, Problem, bucket
 from fp8_fx.schemes import Setting
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -23,14 +23,21 @@ class Case:
     @property
     def problem(self):
         options = {"input_dtype": self.dtype, "biases": (self.dtype,) * len(self.widths)}
-        return Problem(
-            bucket(self.tokens), self.depth, self.widths, dtype=self.dtype, **options | self.options
-        )
+        options |= self.options
+        tokens = self.tokens
+        if options.get("experts"):
+            tokens = -(-tokens // options["experts"]) if options.get("grouped") else 1
+        return Problem(bucket(tokens), self.depth, self.widths, dtype=self.dtype, **options)
 
     def __str__(self):
         return self.name
 
 
+def using(scheme, ue8m0=False, **options):
+    return {"setting": Setting(scheme, ue8m0=ue8m0), **options}
+
+
+GROUPED = {"experts": 4, "grouped": True}
 GATE = {"activation": "silu", "gated": True}
 CASES = [
     Case("decode", 1, 512, (128,)),
@@ -60,4 +67,23 @@ CASES = [
     Case("weight-only-odd", 5, 17, (15,), F32, {"setting": WEIGHT_ONLY}),
     Case("weight-only-siblings", 140, 128, (136, 24), F16, {"setting": WEIGHT_ONLY}),
     Case("weight-only-gated", 130, 80, (72, 72), options=GATE | {"setting": WEIGHT_ONLY}),
+    Case("tensorwise-decode", 1, 272, (70,), options=using("tensorwise")),
+    Case("tensorwise-many-odd", 67, 33, (131,), F32, using("tensorwise")),
+    Case("blockwise-decode-split-k", 1, 4400, (70,), options=using("blockwise")),
+    Case("blockwise-few-odd", 5, 131, (192, 3), F32, using("blockwise")),
+    Case("blockwise-many-gated", 130, 272, (192, 192), options=using("blockwise", True, **GATE)),
+    Case("blockwise-by-row", 70, 256, (136,), F16, using("blockwise", blocks_by_row=True)),
+    Case("blockwise-e4m3-input", 3, 144, (130,), options=using("blockwise", input_dtype=E4M3)),
+    Case("blockwise-weight-only", 70, 144, (200,), options=using("blockwise_weight_only")),
+    Case("nvfp4-decode", 1, 2064, (70,), options=using("nvfp4")),
+    Case("nvfp4-few-siblings", 5, 48, (70, 16), F32, using("nvfp4")),
+    Case("nvfp4-many-gated", 70, 160, (136, 136), options=using("nvfp4", **GATE)),
+    Case("nvfp4-pair", 3, 256, (64,), F16, using("nvfp4", input_dtype=E2M1_PAIRS)),
+    Case("nvfp4-weight-only", 70, 96, (136,), options=using("nvfp4_weight_only")),
+    Case("experts-few", 11, 144, (70,), options=GROUPED),
+    Case("experts-many", 300, 128, (144,), options=GROUPED | {"biases": (None,)}),
+    Case("experts-many-blockwise", 270, 144, (144,), options=using("blockwise", **GROUPED)),
+    Case("experts-odd-gated", 9, 33, (5, 5), F32, GROUPED | GATE),
+    Case("experts-unsorted", 3, 144, (130,), options=using("blockwise", experts=4)),
+    Case("experts-nvfp4", 9, 64, (70,), options=using("nvfp4", **GROUPED)),
 ]

@@ -109,6 +109,13 @@ def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
         ("gfx942", "many"),
         ("gfx942", "e4m3-input-few"),
         ("gfx942", "weight-only-gated"),
+        ("gfx942", "blockwise-few-odd"),
+        ("gfx942", "nvfp4-few-siblings"),
+        ("sm_80", "nvfp4-weight-only"),
+        ("sm_100", "nvfp4-decode"),
+        ("sm_100", "nvfp4-many-gated"),
+        ("sm_120", "nvfp4-few-siblings"),
+        ("sm_120", "experts-nvfp4"),
     ],
 )
 def test_code_paths_of_other_cards(arch, name):

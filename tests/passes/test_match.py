@@ -80,7 +80,7 @@ LEFT_ALONE = {
     "not a bias vector": lambda m, x: torch.addmm(x[:, :16], x, m.weight.T),
     "only part": lambda m, x: F.linear(x[:, :8], m.weight[:, :8]),
     "two weights": lambda m, x: m.weight @ m.weight.T,
-    "not one matrix": lambda m, x: x[:, :8] @ m.weight.view(4, 8, 16),
+    "neither one matrix": lambda m, x: x[:, :8] @ m.weight.view(4, 8, 16),
     "may write": written_first,
     "vmapped": lambda m, x: torch.vmap(lambda row: F.linear(row, m.weight))(x),
     "op `cond`": lambda m, x: torch.cond(

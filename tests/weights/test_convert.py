@@ -62,7 +62,9 @@ def test_each_original_is_freed_before_the_next_is_converted(monkeypatch):
     originals = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
     alive, real = [], convert.pack
     monkeypatch.setattr(
-        convert, "pack", lambda w: alive.append(sum(o() is not None for o in originals)) or real(w)
+        convert,
+        "pack",
+        lambda *args: alive.append(sum(o() is not None for o in originals)) or real(*args),
     )
     fp8_fx.quantize_(model)
     assert alive == [3, 2, 1] and not any(each() for each in originals)
@@ -202,5 +204,5 @@ def test_a_meta_weight_is_refused_before_anything_changes():
 
 
 def test_safetensors_is_refused_with_the_way_out(tmp_path):
-    with pytest.raises(RuntimeError, match=r"Save it with torch\.save"):
+    with pytest.raises(RuntimeError, match=r"Save it with fp8_fx.save or torch\.save"):
         save_file(pair(32, 16)[1].state_dict(), tmp_path / "weights")

@@ -1,0 +1,13 @@
+"""The `torch.ops.fp8_fx` operators.
+
+`linear` is what a rewritten graph shows. It checks its arguments, brings the gradient, and
+decomposes into `launch`, the opaque op that Inductor's code calls. `quantize` decomposes into
+ATen ops, so that Inductor can fuse it with whatever comes before.
+
+Graphs pass a weight's codes as bytes, because `opcheck` cannot compare e4m3 tensors.
+"""
+
+from fp8_fx.ops.composite import linear, quantize
+from fp8_fx.ops.dispatch import choices, describe, parse
+
+__all__ = ["choices", "describe", "linear", "parse", "quantize"]

@@ -1,0 +1,99 @@
+"""`launch`: from a call's description to the kernel that was chosen for it."""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_fx.choice.select import Choice, choose
+from fp8_fx.problem import E4M3, Operands, Problem, bucket
+from fp8_fx.schemes import Setting
+
+library = torch.library.Library("fp8_fx", "DEF")
+# Each argument costs time on every call, so what only some schemes need comes last.
+library.define(
+    "launch(str call, Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, "
+    "Tensor? x_scale=None, Tensor? residual=None, Tensor[]? blocks=None, Tensor? x_blocks=None, "
+    "Tensor? ends=None, Tensor? owners=None) -> Tensor[]",
+    tags=[torch.Tag.needs_contiguous_strides],
+)
+
+# What serves each call, by the call's description, its bucket of tokens and its device.
+choices: dict[tuple[str, int, torch.device], Choice] = {}
+
+
+@functools.cache
+def describe(problem: Problem, kernel: str) -> str:
+    """One string is far cheaper to dispatch and to look up than a dozen arguments."""
+    return json.dumps([dataclasses.astuple(problem)[1:], kernel], default=str)
+
+
+@functools.cache
+def parse(call: str, tokens: int = 1) -> tuple[Problem, str]:
+    def as_dtype(name: str | None) -> Any:
+        return name and getattr(torch, name.removeprefix("torch."))
+
+    fields, kernel = json.loads(call)
+    depth, widths, input_dtype, dtype, setting, biases, activation, gated, residual, *rest = fields
+    return Problem(
+        tokens, depth, tuple(widths), as_dtype(input_dtype), as_dtype(dtype), Setting(*setting),
+        tuple(map(as_dtype, biases)), activation, gated, as_dtype(residual), *rest,
+    ), kernel  # fmt: skip
+
+
+def run(problem: Problem, kernel: str, operands: Operands) -> list[Tensor]:
+    def dense(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [dense(each) for each in value] or None
+        return None if value is None else value.contiguous()
+
+    return torch.ops.fp8_fx.launch.default(describe(problem, kernel), *dense(operands))
+
+
+def typed(operands: Operands) -> Operands:
+    """Undo the passing of e4m3 as bytes. Where block scales are bytes, the codes are e2m1."""
+    x, codes, scales, biases, x_scale, residual, blocks, *rest = operands
+    if blocks and blocks[0].itemsize == 1:
+        blocks = [each.view(E4M3) for each in blocks]
+    else:
+        codes = [each.view(E4M3) for each in codes]
+    return Operands(x, codes, scales, biases, x_scale, residual, blocks or (), *rest)
+
+
+def _launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
+    tokens = x.numel() // x.shape[-1]
+    if not tokens:
+        return _empty_outputs(call, x)
+    device = x.device
+    if x.is_cuda and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return _launch(call, x, *arguments)
+    if x.storage_offset() * x.itemsize % 16:  # TMA needs an aligned start.
+        x = x.clone()
+    operands = typed(Operands(x, *arguments))
+    if operands.ends is not None:
+        tokens = -(-tokens // len(operands.ends))
+    elif operands.owners is not None:
+        tokens = 1
+    key = (call, bucket(tokens), device)
+    choice = choices.get(key)
+    if choice is None:
+        problem, kernel = parse(call, key[1])
+        choice = choose(problem, device, kernel)
+        if choice.final:
+            choices[key] = choice
+    return choice.runner(operands)
+
+
+def _empty_outputs(call: str, x: Tensor, *_: Any) -> list[Tensor]:
+    problem, _kernel = parse(call)
+    return [x.new_empty((*x.shape[:-1], n), dtype=problem.dtype) for n in problem.output_widths]
+
+
+library.impl("launch", _launch, "CompositeExplicitAutograd")
+# `linear` brings the gradient. Falling through saves a boxed call on every launch.
+library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("fp8_fx::launch", _empty_outputs, lib=library)

@@ -1,0 +1,86 @@
+"""The ways to spell a product with a weight, and which argument plays which part in each."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fp8_fx.passes import nodes
+from fp8_fx.passes.nodes import argument, example, name_of
+from fp8_fx.records import Reason
+
+AS_LINEAR = "Write it as F.linear(x, weight, bias)."
+_AS_GROUPED = (
+    "Use grouped_mm; in transformers, call model.set_experts_implementation('grouped_mm')."
+)
+# The keywords of the arguments that we understand, in order, and the part that each plays.
+FORMS = {
+    "linear": {"input": "x", "weight": "operand", "bias": "bias"},
+    "addmm": {"input": "bias", "mat1": "x", "mat2": "operand"},
+    "mm": {"input": "x", "mat2": "operand"},
+    "matmul": {"input": "x", "other": "operand"},
+    "bmm": {"input": "x", "mat2": "operand"},
+    "grouped_mm": {"mat_a": "x", "mat_b": "operand", "offs": "ends"},
+    "_grouped_mm": {"input": "x", "mat2": "operand", "offs": "ends"},
+    "transformers::grouped_mm_fallback": {"input": "x", "weight": "operand", "offs": "ends"},
+}
+
+
+class Product(NamedTuple):
+    x: fx.Node
+    operand: fx.Node  # the weight as the call sees it, or the stack that `owners` picks from
+    flipped: bool  # The operand is [inputs, outputs].
+    bias: fx.Node | None = None
+    ends: fx.Node | None = None  # where each expert's tokens end
+    owners: fx.Node | None = None  # each token's expert
+
+
+def parts_of(node: fx.Node) -> dict[str, Any]:
+    form = FORMS[name_of(node)]
+    return {part: argument(node, at, keyword) for at, (keyword, part) in enumerate(form.items())}
+
+
+def read_product(node: fx.Node, origins: Mapping[fx.Node, Any]) -> Product | Reason:
+    """`origins` has the weights behind each value that depends on no activation."""
+    name = name_of(node)
+    product = Product(**parts_of(node), flipped=name != "linear")
+    extras = [each for keyword, each in node.kwargs.items() if keyword not in FORMS[name]]
+    if any(each not in (1, None) for each in extras) or node.args[len(FORMS[name]) :]:
+        why = "the call has `alpha`, `beta`, `out`, `out_dtype` or a grouped `bias`"
+        return Reason(why, AS_LINEAR)
+    if name != "linear" and not origins.get(product.operand):
+        if not _picks_experts(product.x):
+            return Reason("the weight is the left operand of the product", AS_LINEAR)
+        product = Product(product.operand, product.x, flipped=False)
+    if name != "linear" and origins.get(product.x):
+        return Reason("the product is of two weights", "Compute it once, outside the model.")
+
+    x, operand, sources = example(product.x), product.operand, origins.get(product.operand)
+    if not sources and getattr(example(operand), "ndim", 2) == 2:
+        why = "the weight is an input or an activation, not a parameter or buffer"
+        return Reason(why, "Register it as a parameter or a buffer.")
+    dimensions = [example(each).ndim for each in (operand, *(sources or ())[:1])]
+    if dimensions == [2, 2] and "grouped" not in name:
+        return product
+    if dimensions == [3, 3] and product.ends is not None and x.ndim == 2:
+        return product
+    batched = x.ndim == 3 and nodes.same_sizes(x.shape[:1], example(operand).shape[:1])
+    if dimensions == [3, 3] and batched:
+        if not _picks_experts(operand):
+            return product
+        if nodes.same_sizes([x.shape[1 if product.flipped else 2]], [1]):
+            return product._replace(operand=operand.args[0], owners=operand.args[1])  # type: ignore[arg-type]
+    why = "the weight is neither one matrix nor a stack of experts in a grouped or batched product"
+    return Reason(why, _AS_GROUPED)
+
+
+def picks_rows(node: fx.Node) -> bool:
+    """Whether a node is `table[numbers]`."""
+    numbers = example(node.args[1]) if name_of(node) == "getitem" else None
+    is_vector = isinstance(numbers, Tensor) and numbers.ndim == 1
+    return is_vector and numbers.dtype in (torch.int32, torch.int64)  # type: ignore[union-attr]
+
+
+def _picks_experts(node: fx.Node) -> bool:
+    return picks_rows(node) and example(node).ndim == 3
