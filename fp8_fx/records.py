@@ -34,10 +34,18 @@ class Layer:
     keeps_original: bool = True  # whether the unquantized weight is in memory too
     flops: int = 0  # of the call that was compiled
     prediction: Prediction | None = None
+    snr: float | None = None  # of its output in dB, if `explain` measured it
 
     @property
     def fused_bias(self) -> bool:
         return "bias" in self.fused
+
+
+class OutputError(NamedTuple):
+    """How far the model's output is from the unquantized one, as `explain` measured it."""
+
+    snr: float  # in dB
+    kl: float | None  # in nats a token, if the output has logits
 
 
 class GraphBreak(NamedTuple):
@@ -50,6 +58,10 @@ class GraphBreak(NamedTuple):
     def at(cls, reason: str, frame: Any) -> "GraphBreak":
         return cls(reason, frame.filename, frame.lineno, frame.line)
 
+    @property
+    def headline(self) -> str:
+        return self.reason.strip().partition("\n")[0]
+
 
 @dataclass(eq=False)
 class Graph:
@@ -58,8 +70,8 @@ class Graph:
     graph_break: GraphBreak | None
     # Runs the passes again. It yields each one's name and the graph, which the next one edits.
     replay: Callable[[], Iterator[tuple[str, fx.Graph]]] = field(repr=False)
-    # In a report: the layer behind each weight, by its position among the inputs of `before`.
-    layer_names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    # In a report: for each set of weights that it has served, their layers by input position.
+    layer_names: list[Mapping[int, str]] = field(default_factory=list, repr=False)
 
 
 @dataclass
@@ -67,7 +79,7 @@ class Ledger:
     """The records of one module or function under one set of compile options."""
 
     layers: dict[str, Layer] = field(default_factory=dict)
-    graphs: dict[Graph, Mapping[int, str]] = field(default_factory=dict)  # with `layer_names`
+    graphs: dict[Graph, list[Mapping[int, str]]] = field(default_factory=dict)  # `layer_names`
     graph_breaks: dict[GraphBreak, None] = field(default_factory=dict)
 
 
@@ -82,7 +94,8 @@ def add(
     layer_names: Mapping[int, str], layers: list[Layer],
 ) -> None:  # fmt: skip
     ledger = open_ledger(owner, options)
-    ledger.graphs.setdefault(graph, layer_names)
+    if layer_names not in ledger.graphs.setdefault(graph, []):
+        ledger.graphs[graph].append(layer_names)
     if graph.graph_break:
         ledger.graph_breaks[graph.graph_break] = None
     for layer in layers:

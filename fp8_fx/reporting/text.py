@@ -1,103 +1,62 @@
 """A report as aligned text."""
 
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 
-from fp8_fx.records import GraphBreak, Layer
-
-HEADINGS = ("layer", "count", "out × in", "scheme", "fused", "kernel", "predicted speed-up")
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.4g} {unit}"
-        count /= 1000
-    return f"{count:.4g} GB"
+from fp8_fx.records import GraphBreak, Layer, OutputError
+from fp8_fx.reporting import table
+from fp8_fx.reporting.table import Row, size
 
 
-def summary(layers: Sequence[Layer], graphs: int, breaks: int) -> list[str]:
-    rewritten = [layer for layer in layers if layer.scheme]
-    share = sum(layer.flops for layer in rewritten) / max(sum(layer.flops for layer in layers), 1)
-    before, after = (
-        sum(getattr(x, f"bytes_{when}") for x in rewritten) for when in ("before", "after")
-    )
+def as_text(
+    layers: Sequence[Layer], graphs: int, breaks: Sequence[GraphBreak], error: OutputError | None
+) -> str:
+    rows = table.fold(layers)
+    lines = _summary(layers, graphs, len(breaks))
+    if error:
+        lines.append(f"Measured error of the output: {table.output_text(error)}.")
+    if worst := table.noisiest(layers):
+        lines.append(f"Lowest SNR: {', '.join(f'{x.name} ({x.snr:.1f} dB)' for x in worst)}.")
+    lines += ["", *_aligned([_cells(row) for row in rows])]
+    lines += filter(None, [table.prediction_note(layers)])
+    for (reason, remedy), names in table.reasons(rows).items():
+        lines += ["", f"Left alone: {', '.join(names)}", f"  Why: {reason}.", f"  {remedy}"]
+    for each in breaks:
+        lines += ["", f"Graph break at {each.filename}:{each.line_number}: {each.source}"]
+        lines.append(f"  {each.headline}")
+    return "\n".join(lines)
+
+
+def _summary(layers: Sequence[Layer], graphs: int, breaks: int) -> list[str]:
+    rewritten, left_alone, share, before, after, held = table.totals(layers)
     lines = [
-        f"Layers: {len(rewritten)} in FP8, {len(layers) - len(rewritten)} left alone. "
+        f"Layers: {rewritten} in FP8, {left_alone} left alone. "
         f"Linear FLOPs in FP8: {share:.0%}. Graphs: {graphs}. Graph breaks: {breaks}.",
         f"Weights of the FP8 layers: {size(before)} before, {size(after)} after.",
     ]
-    if held := sum(layer.bytes_before for layer in rewritten if layer.keeps_original):
+    if held:
         lines.append(
             f"Both copies are in memory: fp8_fx.quantize_ frees the originals ({size(held)})."
         )
     return lines
 
 
-def _predicted(layer: Layer) -> str:
-    if layer.prediction is None:
-        return ""
-    _, few, many, break_even = layer.prediction
-    verdict = {None: ", will not pay off", 1: ""}.get(
-        break_even, f", pays from {break_even} tokens"
-    )
-    return f"{few:.1f}× / {many:.1f}×{verdict}"
+def _cells(row: Row) -> dict[str, str]:
+    return {
+        "layer": row.name,
+        "count": str(len(row.layers)),
+        "out × in": row.shape,
+        "scheme": row.first.scheme or "left alone",
+        "key": row.key,
+        "fused": " ".join(row.first.fused),
+        "kernel": row.first.kernel or "",
+        "SNR, dB": row.snr,
+        "predicted speed-up": ", ".join(filter(None, [row.speedup, row.payoff])),
+    }
 
 
-def cells(layer: Layer) -> tuple[str, ...]:
-    shape = " × ".join(map(str, layer.shape))
-    return (
-        shape,
-        layer.scheme or "left alone",
-        " ".join(layer.fused),
-        layer.kernel or "",
-        _predicted(layer),
-    )
-
-
-def fold(layers: Sequence[Layer]) -> list[tuple[str, list[Layer]]]:
-    """Group layers that differ only in one block index, as in `layers.{0-3,7}.mlp`."""
-    groups = defaultdict(list)
-    for layer in layers:
-        before, index, after = (
-            *re.split(r"(?<![^.])(\d+)(?![^.])", layer.name, maxsplit=1),
-            "",
-            "",
-        )[:3]
-        groups[before, bool(index), after, cells(layer), layer.reason].append((index, layer))
-    folded = []
-    for (before, _, after, *_), members in groups.items():
-        name = members[0][1].name
-        if len(members) > 1:
-            name = f"{before}{{{_ranges([int(index) for index, _ in members])}}}{after}"
-        folded.append((name or "(model)", [layer for _, layer in members]))
-    return folded
-
-
-def _ranges(numbers: list[int]) -> str:
-    present = set(numbers)
-    starts = sorted(n for n in present if n - 1 not in present)
-    stops = sorted(n for n in present if n + 1 not in present)
-    return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, stops, strict=True))
-
-
-def as_text(layers: Sequence[Layer], graphs: int, breaks: Sequence[GraphBreak]) -> str:
-    groups = fold(layers)
-    rows = [HEADINGS, *((name, str(len(group)), *cells(group[0])) for name, group in groups)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [*summary(layers, graphs, len(breaks)), ""]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if cards := {layer.prediction.card for layer in layers if layer.prediction}:
-        where = ", ".join(sorted(cards))
-        lines.append(f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {where}.")
-    reasons = defaultdict(list)
-    for name, (layer, *_) in groups:
-        if layer.reason:
-            reasons[layer.reason, layer.remedy].append(name)
-    for (reason, remedy), names in reasons.items():
-        lines += ["", f"Left alone: {', '.join(names)}", f"  Why: {reason}.", f"  {remedy}"]
-    for each in breaks:
-        lines += ["", f"Graph break at {each.filename}:{each.line_number}: {each.source}"]
-        lines.append("  " + each.reason.strip().partition("\n")[0])
-    return "\n".join(lines)
+def _aligned(rows: list[dict[str, str]]) -> list[str]:
+    """Columns that are empty throughout are left out."""
+    headings = [key for key in rows[0] if any(row[key] for row in rows)] if rows else []
+    lines = [headings, *([row[key] for key in headings] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]

@@ -1,0 +1,49 @@
+"""A report as HTML, which needs no script and no network."""
+
+import functools
+from collections.abc import Sequence
+
+import jinja2
+
+from fp8_fx.records import Graph, GraphBreak, Layer, OutputError
+from fp8_fx.reporting import chart, table
+from fp8_fx.reporting.excerpts import compare
+from fp8_fx.reporting.picture import draw
+
+_MOST_GRAPHS = 6
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"table": table, "charts": chart, "draw": draw}
+    return environment.get_template("report.html")
+
+
+def as_html(
+    layers: Sequence[Layer], graphs: Sequence[Graph], breaks: Sequence[GraphBreak],
+    error: OutputError | None, module: str, step: str | None,
+) -> str:  # fmt: skip
+    return _template().render(
+        layers=layers,
+        graph_count=len(graphs),
+        comparisons=[compare(graph, module, step) for graph in graphs[:_MOST_GRAPHS]],
+        breaks=breaks,
+        error=error,
+        module=module,
+        step=step,
+    )
+
+
+def as_document(fragment: str) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>fp8_fx report</title>'
+        '<meta name="viewport" content="width=device-width"><meta name="color-scheme" '
+        f'content="light dark"><body style="margin: 16px">\n{fragment}</body></html>\n'
+    )

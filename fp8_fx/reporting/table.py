@@ -1,0 +1,141 @@
+"""The totals and the rows that the text and the page both show."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from fp8_fx.records import Layer, OutputError
+
+
+class Totals(NamedTuple):
+    rewritten: int
+    left_alone: int
+    flop_share: float  # of the linears' FLOPs, in quantized layers
+    bytes_before: int  # of the quantized layers' weights
+    bytes_after: int
+    bytes_held: int  # of originals that are in memory beside their quantized copies
+
+
+def totals(layers: Sequence[Layer]) -> Totals:
+    rewritten = [layer for layer in layers if layer.scheme]
+    return Totals(
+        len(rewritten),
+        len(layers) - len(rewritten),
+        sum(layer.flops for layer in rewritten) / max(sum(layer.flops for layer in layers), 1),
+        sum(layer.bytes_before for layer in rewritten),
+        sum(layer.bytes_after for layer in rewritten),
+        sum(layer.bytes_before for layer in rewritten if layer.keeps_original),
+    )
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.4g} {unit}"
+        count /= 1000
+    return f"{count:.4g} GB"
+
+
+def output_text(error: OutputError) -> str:
+    divergence = "" if error.kl is None else f"KL {error.kl:.3g} nats a token, "
+    return f"{divergence}SNR {error.snr:.1f} dB"
+
+
+class Row(NamedTuple):
+    """Layers that differ only in block indices."""
+
+    name: str
+    layers: list[Layer]
+
+    @property
+    def first(self) -> Layer:
+        return self.layers[0]
+
+    @property
+    def shape(self) -> str:
+        return " × ".join(map(str, self.first.shape))
+
+    @property
+    def key(self) -> str:
+        first, *others = dict.fromkeys(layer.key for layer in self.layers)
+        return (first or "") + (f" and {len(others)} more" if others else "")
+
+    @property
+    def speedup(self) -> str:
+        found = self.first.prediction
+        return f"{found.speedup_1:.1f}× / {found.speedup_4096:.1f}×" if found else ""
+
+    @property
+    def payoff(self) -> str:
+        tokens = self.first.prediction.break_even if self.first.prediction else 1
+        return {None: "will not pay off", 1: ""}.get(tokens, f"pays from {tokens} tokens")
+
+    @property
+    def snr(self) -> str:
+        ratios = [layer.snr for layer in self.layers if layer.snr is not None]
+        if not ratios or any(map(math.isnan, ratios)):
+            return "nan" if ratios else ""
+        return "–".join(dict.fromkeys(f"{each:.0f}" for each in (min(ratios), max(ratios))))
+
+
+def fold(layers: Sequence[Layer]) -> list[Row]:
+    """Fold one index at a time, so that `layers.{0-3,7}.experts.{0-63}` means just what it says."""
+    groups = [(tuple(layer.name.split(".")), [layer]) for layer in layers]
+    places = {at for parts, _ in groups for at, part in enumerate(parts) if is_index(part)}
+    for at in sorted(places, reverse=True):
+        alike = defaultdict(list)
+        for parts, members in groups:
+            foldable = at < len(parts) and is_index(parts[at])
+            rest = (*parts[:at], None, *parts[at + 1 :]) if foldable else parts
+            alike[rest, _looks(members[0])].append((parts, members))
+        groups = [_merged(each, at) for each in alike.values()]
+    return [Row(".".join(parts) or "(model)", members) for parts, members in groups]
+
+
+def is_index(part: str) -> bool:
+    return part.isdecimal() and str(int(part)) == part
+
+
+def _looks(layer: Layer) -> tuple[Any, ...]:
+    return layer.shape, layer.scheme, layer.fused, layer.kernel, layer.prediction, layer.reason
+
+
+Group = tuple[tuple[str, ...], list[Layer]]
+
+
+def _merged(groups: list[Group], at: int) -> Group:
+    if len(groups) == 1:
+        return groups[0]
+    first, indices = groups[0][0], _ranges({int(parts[at]) for parts, _ in groups})
+    members = [layer for _, layers in groups for layer in layers]
+    return (*first[:at], f"{{{indices}}}", *first[at + 1 :]), members
+
+
+def _ranges(numbers: set[int]) -> str:
+    starts = sorted(n for n in numbers if n - 1 not in numbers)
+    stops = sorted(n for n in numbers if n + 1 not in numbers)
+    return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, stops, strict=True))
+
+
+def reasons(rows: Iterable[Row]) -> dict[tuple[str, str | None], list[str]]:
+    """The names of the rows, by reason and remedy."""
+    found = defaultdict(list)
+    for row in rows:
+        if row.first.reason:
+            found[row.first.reason, row.first.remedy].append(row.name)
+    return found
+
+
+def prediction_note(layers: Iterable[Layer]) -> str:
+    cards = ", ".join(sorted({layer.prediction.card for layer in layers if layer.prediction}))
+    return cards and f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {cards}."
+
+
+def noisiest(layers: Iterable[Layer]) -> list[Layer]:
+    """The three with the lowest measured SNR. One that is not a number counts as the lowest."""
+
+    def rank(layer: Any) -> float:
+        return -math.inf if math.isnan(layer.snr) else layer.snr
+
+    return sorted((layer for layer in layers if layer.snr is not None), key=rank)[:3]
