@@ -1,6 +1,6 @@
 """Run a model's linear layers in FP8: `torch.compile(model, backend="fp8_fx")`."""
 
-from fp8_fx.api import configure, quantize_, refresh, report
+from fp8_fx.api import configure, explain, quantize_, refresh, report, suggest_recipe
 from fp8_fx.reporting.report import Report
 
-__all__ = ["Report", "configure", "quantize_", "refresh", "report"]
+__all__ = ["Report", "configure", "explain", "quantize_", "refresh", "report", "suggest_recipe"]

@@ -1,11 +1,17 @@
 """The public functions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from fp8_fx import catalog, records
+from fp8_fx.accuracy import explanation, suggestion
+from fp8_fx.accuracy.batches import Batch
+from fp8_fx.accuracy.calibration import quantize_calibrated
+from fp8_fx.accuracy.stand_in import stand_in
+from fp8_fx.accuracy.statistics import observe
 from fp8_fx.backend.compiled import forget_bindings
 from fp8_fx.reporting.report import Report, gather
 from fp8_fx.weights.convert import quantize_in_place, requantize
@@ -20,15 +26,23 @@ def configure(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
     return model
 
 
-def quantize_(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
+def quantize_(
+    model: Model, recipe: Mapping[str, Any] | None = None, calibration: Iterable[Any] | None = None
+) -> Model:
     """Convert the linears' weights to FP8 in place, and free the originals.
 
-    Without a recipe, it follows the one from `configure`, or else the default.
+    Without a recipe, it follows the one from `configure`, or else the default. `calibration` is
+    batches of typical inputs, to which it fits the scales and the biases.
     """
+    seen = None if calibration is None else observe(stand_in(model, recipe), calibration)
     if recipe is not None:
         catalog.attach(model, recipe)
     _forget(model)
-    quantize_in_place(catalog.Catalog({"": model}))
+    with torch.inference_mode(False):  # Inference tensors could not be saved for backward.
+        if seen is None:
+            quantize_in_place(catalog.Catalog({"": model}))
+        else:
+            quantize_calibrated(catalog.Catalog({"": model}), seen)
     return model
 
 
@@ -40,6 +54,22 @@ def refresh(model: nn.Module) -> None:
 def report(compiled: Any) -> Report:
     """What has been rewritten so far in a compiled module or function, and what has not."""
     return gather(compiled)
+
+
+def explain(model: nn.Module, recipe: Mapping[str, Any] | None = None) -> Callable[..., Report]:
+    """Call the result with the model's inputs, for a report with measured errors.
+
+    It works on a copy in eval mode, and changes neither the model nor any compiled code.
+    """
+    return lambda *args, **kwargs: explanation.explain(model, recipe, Batch(args, kwargs))
+
+
+def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int = 3) -> dict[str, Any]:
+    """A recipe that leaves alone the `keep` layers whose rounding changes the output most.
+
+    A batch is a tensor, a tuple of arguments or a dict of keyword arguments.
+    """
+    return suggestion.suggest_recipe(model, batches, keep)
 
 
 def _forget(model: nn.Module) -> None:

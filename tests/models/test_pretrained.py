@@ -1,23 +1,15 @@
 """Pretrained models from the hub."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
 
 import fp8_fx
+from benchmarks.accuracy import TEXTS, Bench, Method
+from fp8_fx.accuracy.outputs import mean_kl
 from tests.helpers import compiled, schemes, simulate
 
 pytestmark = pytest.mark.pretrained
-LICENCE = Path("/usr/share/common-licenses/GPL-3")
-
-
-def mean_kl(exact, approximate):
-    exact, approximate = exact.log_softmax(-1), approximate.log_softmax(-1)
-    return float((exact.exp() * (exact - approximate)).sum(-1).mean())
-
-
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -28,16 +20,15 @@ def language_model(name):
 
 @pytest.mark.accuracy
 @pytest.mark.inductor
-@pytest.mark.skipif(not LICENCE.exists(), reason="needs Debian's copy of the GPL-3 text")
+@pytest.mark.skipif(not TEXTS.exists(), reason="needs Debian's copies of two licence texts")
 @pytest.mark.parametrize("name, lowest, highest", [(GPT2, 0.012, 0.021), (SMOL, 0.018, 0.035)])
-@torch.no_grad()
 def test_kl_to_the_original(name, lowest, highest):
-    model, tokenizer = language_model(name)
-    text = tokenizer(" ".join(LICENCE.read_text().split()), return_tensors="pt").input_ids
-    fast, rows = compiled(model, fullgraph=True), text[0, : 8 * 512].view(8, 1, 512)
-    kl = sum(mean_kl(model(row).logits, fast(row).logits) for row in rows) / 8
-    print(f"KL of {name}: {kl:.4f}")
-    assert lowest < kl <= highest
+    bench = Bench(name)
+    plain = bench.kl(compiled(bench.model, fullgraph=True))
+    assert lowest < plain <= highest
+    tuned = bench.kl(bench.quantized(Method("rowwise", calibrated=True, suggested=True)))
+    print(f"KL of {name}: {plain:.4f} plain, {tuned:.4f} tuned")
+    assert tuned <= 0.7 * plain
 
 
 @pytest.mark.parametrize(

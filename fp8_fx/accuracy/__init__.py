@@ -1,0 +1,1 @@
+"""Measure the error of quantization on real inputs, and reduce it."""

@@ -1,0 +1,107 @@
+"""Quantize weights to suit the inputs that they will meet."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from fp8_fx import reference
+from fp8_fx.accuracy.statistics import Inputs
+from fp8_fx.catalog import Catalog, Place
+from fp8_fx.problem import Packed
+from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.sharding import is_sharded, local
+from fp8_fx.weights.convert import quantize_in_place
+from fp8_fx.weights.packing import pack
+from fp8_fx.weights.tensor import FP8Weight
+
+# Doubling a scale gives the same grid again, so one octave holds every choice. None clips.
+_STRETCHES = [2 ** (step / 16) for step in range(1, 16)]
+_SLICE = 2**18  # elements, which keeps a CPU's temporaries in its cache
+_GPU_SLICE = 2**24
+
+
+def quantize_calibrated(catalog: Catalog, seen: Mapping[Place, Inputs]) -> None:
+    skipped = defaultdict(list)
+    skipped["are quantized already, and stay as they are"] = [
+        place.layer for place, weight in catalog.linears() if isinstance(local(weight), FP8Weight)
+    ]
+
+    @torch.no_grad()
+    def packer(place: Place, module: nn.Module, matrix: Tensor, setting: Setting) -> Packed:
+        packed = pack(matrix, setting)
+        if place not in seen:
+            why = _why_unseen(getattr(module, place.attribute))
+            skipped[f"{why}, and get plain scales"].append(place.layer)
+            return packed
+        packed = _calibrate(packed, module, matrix, setting, seen[place])
+        progress.update()
+        return packed
+
+    with tqdm(desc="Quantizing", total=len(seen), leave=False, unit="layer") as progress:
+        quantize_in_place(catalog, packer)
+    for fate, names in skipped.items():
+        if listed := ", ".join(map(repr, names)):
+            warnings.warn(f"fp8_fx cannot calibrate layers that {fate}: {listed}.", stacklevel=3)
+
+
+def _why_unseen(weight: Tensor) -> str:
+    if is_sharded(weight):
+        return "are sharded"
+    return "are stacked experts" if weight.ndim > 2 else "no batch reached"
+
+
+def _calibrate(
+    packed: Packed, module: nn.Module, matrix: Tensor, setting: Setting, inputs: Inputs
+) -> Packed:
+    scheme, importance, mean = SCHEMES[setting.scheme], inputs.importance, inputs.mean
+    elements = _SLICE if matrix.is_cpu else _GPU_SLICE
+    rows = -(-elements // (matrix.shape[1] * scheme.block_rows)) * scheme.block_rows
+    shifts = []
+    for start in range(0, len(matrix), rows):
+        values = matrix[start : start + rows].float().contiguous()
+        part = packed.channels(start, start + len(values))
+        if not scheme.per_tensor and not scheme.block:
+            part.scale.copy_(best_scales(values, part.scale, importance))
+            part.codes.copy_(reference.encode(values, part.scale))
+        shifts.append(((values - reference.dequantize(*part)) * mean).sum(1))
+    if inputs.through_bias:
+        _shift_bias(module, torch.cat(shifts), matrix.dtype)
+    if scheme.per_tensor and scheme.quantizes_input and inputs.amax > 0:
+        scale = reference.scale_for(inputs.amax.view(1), setting.scale_ub, scheme.limit)
+        packed = packed._replace(input_scale=scale)
+    return packed
+
+
+def best_scales(values: Tensor, plain: Tensor, importance: Tensor) -> Tensor:
+    """For each row, the scale whose squared errors, weighted by `importance`, sum to the least."""
+    candidates = torch.cat([plain, *(plain * stretch for stretch in _STRETCHES)], 1)
+    costs = []
+    for scale in candidates.split(1, 1):
+        error = reference.dequantize(reference.encode(values, scale), scale).sub_(values)
+        costs.append(error.div_(plain).square_().mul_(importance).sum(1))
+    return candidates.gather(1, torch.stack(costs, 1).argmin(1, keepdim=True))
+
+
+def _shift_bias(module: Any, shift: Tensor, dtype: torch.dtype) -> None:
+    """A new parameter, because another layer or a saved state may share the old one."""
+    if module.bias is None:
+        module.bias = nn.Parameter(shift.to(dtype), requires_grad=False)
+        module.register_load_state_dict_pre_hook(clear_added_bias)
+    else:
+        shifted = (module.bias + shift).to(module.bias.dtype)
+        module.bias = nn.Parameter(shifted, requires_grad=module.bias.requires_grad)
+
+
+def clear_added_bias(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A weight that is loaded without a bias must not keep the old weight's correction.
+
+    Pickles name this function.
+    """
+    if (weight := state.get(prefix + "weight")) is not None:
+        zeros = torch.zeros(module.bias.shape, dtype=weight.dtype, device=weight.device)
+        state.setdefault(prefix + "bias", zeros)

@@ -1,0 +1,62 @@
+"""A report with measured errors, made without compiling or changing the model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_fx import torch_internals
+from fp8_fx.accuracy.batches import Batch
+from fp8_fx.accuracy.outputs import Output, decibels, energies, main_output, mean_kl
+from fp8_fx.accuracy.stand_in import aside, stand_in
+from fp8_fx.accuracy.tap import Product, Tap
+from fp8_fx.backend import rewrite_graph
+from fp8_fx.catalog import Catalog
+from fp8_fx.records import OutputError
+from fp8_fx.reporting.report import Report, gather
+from fp8_fx.sharding import local
+from fp8_fx.weights.tensor import FP8Weight
+
+
+def explain(model: nn.Module, recipe: Mapping[str, Any] | None, batch: Batch) -> Report:
+    exact, ratios = _measure_layers(stand_in(model, recipe), batch)
+    twin = stand_in(model, recipe)
+    rewritten = torch.compile(twin, backend=rewrite_graph, dynamic=False)
+    with aside(twin, compiling=True), torch_internals.scratch_caches():
+        approximate = main_output(batch.run(rewritten))
+
+    report = gather(twin)
+    for name, layer in report.layers.items():
+        if layer.scheme and name in ratios:
+            report.layers[name] = dataclasses.replace(layer, snr=ratios[name])
+    # A model that is quantized already has no exact output to compare with.
+    stored = any(isinstance(local(each), FP8Weight) for each in twin.parameters())
+    if exact and approximate and not stored:
+        report.output_error = _output_error(exact, approximate, batch)
+    return report
+
+
+def _measure_layers(model: nn.Module, batch: Batch) -> tuple[Output | None, dict[str, float]]:
+    """The exact output, and each layer's signal-to-noise ratio when its input is exact."""
+    sums: dict[str, Tensor] = {}
+
+    def measure(product: Product) -> Tensor:
+        found = energies(batch.tokens(product.exact), batch.tokens(product.quantized()))
+        for place in product.selected.users:
+            sums[place.layer] = found + sums.get(place.layer, 0)
+        return product.exact
+
+    tap = Tap(Catalog({"": model}))
+    with aside(model), tap.calling(measure):
+        result = batch.run(model)
+    return main_output(result), {name: decibels(each) for name, each in sums.items()}
+
+
+def _output_error(exact: Output, approximate: Output, batch: Batch) -> OutputError | None:
+    """None where rounding has changed the output's shape, as by a threshold."""
+    if exact.values.shape != approximate.values.shape or not exact.values.numel():
+        return None
+    pair = batch.tokens(exact.values), batch.tokens(approximate.values)
+    return OutputError(decibels(energies(*pair)), mean_kl(*pair) if exact.is_logits else None)
