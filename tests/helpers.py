@@ -19,17 +19,44 @@ def compiled(model, *, dynamic=None, fullgraph=False, **options):
     )
 
 
-def rounded(values):
-    """Each row as e4m3 holds it, in float64. Written apart from the package's reference."""
+def _e4m3(values):
+    return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+
+def _scale(amax, limit=448):
+    return (amax.clamp(min=2.0**-117 * limit / 448).double() / limit).float()
+
+
+def rounded(values, scheme="rowwise", height=1, static=None, ue8m0=False):
+    """The values as a scheme holds them, in float64. Written apart from the package's reference."""
     values = values.detach().float()
-    amax = values.abs().amax(-1, keepdim=True).clamp(min=2.0**-117)
-    scale = (amax.double() / 448).float()
-    codes = (values * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return codes.double() * scale.double()
+    if not values.numel():
+        return values.double()
+    largest = values[values.isfinite()].abs().max()
+    if scheme.startswith("nvfp4"):
+        scale = _scale(largest, 2688) if static is None else static
+        groups = (values * (1 / scale)).unflatten(-1, (-1, 16))
+        blocks = _e4m3(groups.abs().amax(-1, keepdim=True) * (1 / 6))
+        grid = values.new_tensor([0, 1, 2, 4, 0.5, 1.5, 3, 6])  # Even codes first, to win ties.
+        wanted = (groups.abs() * (1 / blocks)).nan_to_num(0, 0).clamp(max=6)
+        codes = grid[(wanted[..., None] - grid).abs().argmin(-1)] * groups.sign()
+        return (codes * blocks).flatten(-2).double() * scale.double()
+    if scheme.startswith("blockwise"):
+        rows = values.reshape(-1, values.shape[-1]).split(height)
+        amax = [[b.abs().max().expand_as(b) for b in row.split(128, 1)] for row in rows]
+        scale = _scale(torch.cat([torch.cat(row, 1) for row in amax]).view(values.shape))
+        scale = scale.double().log2().ceil().exp2().float() if ue8m0 else scale
+    elif scheme == "tensorwise":
+        scale = _scale(largest) if static is None else static
+    else:
+        scale = _scale(values.abs().amax(-1, keepdim=True))
+    return _e4m3(values * (1 / scale)).double() * scale.double()
 
 
-def fp8_linear(x, weight, bias=None, scheme="rowwise"):
-    y = (rounded(x) if scheme == "rowwise" else x.detach().double()) @ rounded(weight).T
+def fp8_linear(x, weight, bias=None, scheme="rowwise", static=None, ue8m0=False):
+    exact = scheme.endswith("weight_only")
+    inputs = x.detach().double() if exact else rounded(x, scheme, 1, static, ue8m0)
+    y = inputs @ rounded(weight, scheme, 128, None, ue8m0).T
     return (y if bias is None else y + bias.detach().double()).to(x.dtype)
 
 

@@ -52,9 +52,7 @@ def candidate_tiles(problem: Problem, card: Card) -> list[Tile]:
         tiles = _upright_tiles(problem, card)
     elif problem.tokens > FEW_TOKENS and not wide_input:
         # Codes are decoded in registers, so they stay the left operand.
-        narrow = problem.gated or problem.scheme.block_rows > 1
-        tokens = 64 if problem.gated and problem.scheme.block else 128
-        tiles = [Tile(tokens, 64 if narrow else 128, 64, 8, 4, swap=True, tma=True)]
+        tiles = [Tile(128, 64 if problem.gated else 128, 64, 8, 4, swap=True, tma=True)]
     else:
         tiles = _few_token_tiles(problem, card)
     return list(dict.fromkeys(_fit(tile, problem, card) for tile in tiles))
@@ -67,6 +65,8 @@ def _expert_tiles(problem: Problem, card: Card) -> list[Tile]:
     reached = problem.experts if problem.grouped else min(problem.experts, 8)
     widths = tuple(width * reached for width in problem.widths)
     tiles = candidate_tiles(replace(problem, tokens=tokens, widths=widths, experts=0), card)
+    if any(problem.biases):  # Each token looks up its own, which needs the widest tile's registers.
+        tiles = [tile for tile in tiles if tile.channels * (2 if problem.gated else 1) <= 128]
     # Tokens without an order have a tile each, which one program for each serves best.
     return list(
         dict.fromkeys(
@@ -80,7 +80,7 @@ def _block_scaled_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Block-scaled MMAs need 128 rows on sm_100."""
     if problem.tokens > FEW_TOKENS:
         return [Tile(128, 64 if problem.gated else 128, 256, 8, 4, tma=True)]
-    tile = Tile(max(problem.tokens, 16), 128, 256, 4, 4, swap=True)
+    tile = Tile(max(problem.tokens, 16), 128, 256, 8, 5, swap=True)
     count = count_tiles(1, problem.output_widths, 1, tile.channels)
     return [replace(tile, split_k=n) for n in (*_splits(problem, card, count)[:1], 1)]
 
@@ -93,19 +93,22 @@ def _splits(problem: Problem, card: Card, count: int) -> list[int]:
 
 def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Reading the weight is the limit, so every processor should have many loads in flight."""
-    quantizes = not decodes(problem, card)
+    quantizes, scheme = not decodes(problem, card), problem.scheme
     tokens = min(max(problem.tokens, 16), FEW_TOKENS)
     count = count_tiles(problem.tokens, problem.output_widths, tokens, 64)
     # A second wave would leave most processors idle, so the programs share them instead.
     room = card.shared_memory // math.ceil(count / card.processors)
-    step = 256 if quantizes and 4 * 256 * _row_bytes(tokens, 64, problem) <= room else 128
-    stages = min(max(room // (step * _row_bytes(tokens, 64, problem)), 3), 5)
+    row_bytes = _row_bytes(tokens, 64, problem)
+    long = (quantizes and not scheme.block) or (scheme.bits == 4 and tokens == 16)
+    step = 256 if long and 4 * 256 * row_bytes <= room else 128
+    # A step of blockwise cannot be longer than a block, so it has more of them in flight.
+    stages = int(min(max(room // (step * row_bytes), 3), 8 if quantizes and scheme.block else 5))
     tile = Tile(tokens, 64, step, 4, stages, swap=True, tma=tokens == FEW_TOKENS)
 
     splits = _splits(problem, card, count)
     # Adding up the parts costs about a microsecond, which only a long K repays.
     repaid = [n for n in splits if not quantizes or problem.depth - problem.depth // n > 2048]
-    may_decode = problem.scheme.quantizes_input and problem.tokens == 1
+    may_decode = scheme.quantizes_input and problem.tokens == 1
     tile = replace(
         tile, split_k=max(repaid, default=1), decode=may_decode and count <= card.processors
     )
@@ -117,11 +120,11 @@ def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     ]
 
 
-def _row_bytes(tokens: int, channels: int, problem: Problem) -> int:
+def _row_bytes(tokens: int, channels: int, problem: Problem) -> float:
     """Shared memory for one element of K, in one pipeline stage."""
-    # Four-bit codes with their scales and any decoded copy take about a byte too.
-    input_size = 1 if problem.scheme.quantizes_input else problem.input_dtype.itemsize
-    return tokens * input_size + channels * (2 if problem.gated else 1)
+    code = 0.625 if problem.scheme.bits == 4 else 1  # with block scales, which are staged twice
+    input_size = code if problem.scheme.quantizes_input else problem.input_dtype.itemsize
+    return tokens * input_size + channels * code * (2 if problem.gated else 1)
 
 
 def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
@@ -169,7 +172,7 @@ def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
     step = max(step, shortest)
     while 3 * step * row_bytes > room and step > shortest:
         step //= 2
-    stages = min(tile.stages, room // (step * row_bytes)) if card.capability else 2
+    stages = min(tile.stages, int(room / (step * row_bytes))) if card.capability else 2
     return replace(tile, step=step, stages=stages, tma=tma, persistent=tile.persistent and tma)
 
 

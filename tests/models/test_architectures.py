@@ -95,19 +95,6 @@ def test_generate_on_the_wrapper_runs_uncompiled_and_the_report_says_so():
 
 
 @torch.no_grad()
-def test_routers_and_stacked_experts_are_reported():
-    import transformers
-
-    config = transformers.MixtralConfig(**tiny._DECODER, num_local_experts=4)
-    fast = compiled(transformers.MixtralForCausalLM(config).eval())
-    fast(tiny.tokens())
-    layers = fp8_fx.report(fast).layers
-    assert layers["model.layers.0.self_attn.q_proj"].scheme == "rowwise"
-    assert "router" in layers["model.layers.0.mlp.gate"].reason
-    experts = [each for name, each in layers.items() if "layers.0.mlp.experts" in name]
-    assert len(experts) == 2 and all(each.scheme is None and each.reason for each in experts)
-
-
 @torch.no_grad()
 def test_a_converted_gpt2_runs_eagerly():
     model, x = tiny.gpt2(), tiny.tokens()

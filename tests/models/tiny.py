@@ -43,6 +43,35 @@ def vit():
     return transformers.ViTModel(config, add_pooling_layer=False).eval()
 
 
+def _mixture(name, **sizes):
+    config = transformers.AutoConfig.for_model(name, **_DECODER | {"num_hidden_layers": 1} | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_()
+    return model
+
+
+def mixtral():
+    return _mixture("mixtral", num_local_experts=4)
+
+
+def qwen_moe():
+    sizes = {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
+    return _mixture("qwen2_moe", num_experts=24, num_experts_per_tok=2, **sizes)
+
+
+def deepseek():
+    ranks = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    routing = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    sizes = {"moe_intermediate_size": 144, "v_head_dim": 16, "num_key_value_heads": 4}
+    return _mixture("deepseek_v3", first_k_dense_replace=0, **ranks, **routing, **sizes)
+
+
+def gpt_oss():
+    return _mixture("gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=16)
+
+
 def tokens():
     return torch.randint(1, 100, (2, 5))
 

@@ -68,7 +68,7 @@ def test_each_original_is_freed_before_the_next_is_converted(monkeypatch):
     )
     fp8_fx.quantize_(model)
     assert alive == [3, 2, 1] and not any(each() for each in originals)
-    assert sum(each.nbytes for each in model[0].weight.packed) <= 0.52 * 256 * 256 * 2
+    assert model[0].weight.packed.nbytes <= 0.52 * 256 * 256 * 2
     assert "Both copies" not in str(fp8_fx.report(compiled(model)))
 
 
