@@ -140,6 +140,9 @@ class Catalog:
         if _offloads(getattr(self.modules.get(place.path), "_hf_hook", None)):
             why = "an offload hook loads this weight anew for each call"
             return Decision(rule.key, None, Reason(why, "Keep the module on its device."))
+        if torch_internals.is_under_fsdp(self.modules.get(place.path)):
+            why = "FSDP gathers this weight anew for each call"
+            return Decision(rule.key, None, Reason(why, "Shard it with tensor parallelism."))
         return Decision(*rule)
 
     def _recipe_for(self, layer: str) -> tuple[Recipe, str]:

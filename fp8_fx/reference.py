@@ -173,3 +173,13 @@ def linear(problem: Problem, operands: Operands) -> list[Tensor]:
     if operands.residual is not None:
         outputs[0] += operands.residual.view(outputs[0].shape)
     return [y.to(problem.dtype) for y in outputs]
+
+
+def add_rms_norm(
+    y: Tensor, bias: Tensor | None, residual: Tensor, weight: Tensor | None, eps: float,
+    dtype: torch.dtype, residual_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The normed value, and the new residual from which it is computed."""
+    total = ((y.float() if bias is None else y.float() + bias) + residual).to(residual_dtype)
+    normed = F.rms_norm(total.float(), y.shape[-1:], eps=eps)
+    return (normed if weight is None else normed * weight).to(dtype), total

@@ -152,6 +152,18 @@ def watch_graph_breaks(notify: Callable[[tuple[str, Any], Any, dict[str, Any]], 
     register_bytecode_hook(hook)
 
 
+# Several ranks
+
+
+def collectives() -> tuple[Any, Any]:
+    """The functional all-reduce and its wait, as Dynamo's graphs spell them."""
+    return torch.ops._c10d_functional.all_reduce, torch.ops._c10d_functional.wait_tensor
+
+
+def is_under_fsdp(module: Any) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 # Finding what was compiled
 
 

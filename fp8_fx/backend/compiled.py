@@ -24,7 +24,9 @@ from fp8_fx.passes.attention import open_attention
 from fp8_fx.passes.linears import Plan
 from fp8_fx.passes.match import is_weight, survey
 from fp8_fx.passes.pipeline import Rewritten, replay, rewrite
+from fp8_fx.passes.shards import open_shards
 from fp8_fx.problem import E4M3
+from fp8_fx.sharding import is_sharded, local
 from fp8_fx.weights.shadow import Shadow, shadow_of
 from fp8_fx.weights.tensor import FP8Weight
 from fp8_fx.weights.watch import Watch, reading, watches
@@ -87,6 +89,7 @@ class CompiledGraph:
         self.before = torch_internals.copy_graph(module)
         self.opened = torch_internals.copy_graph(module)
         open_attention(self.opened.graph)
+        open_shards(self.opened.graph)
         ending = torch_internals.graph_break(module)
         self.graph_break = records.GraphBreak.at(*ending) if ending else None
 
@@ -96,11 +99,12 @@ class CompiledGraph:
         self.sources = {at: torch_internals.source_of(inputs[at]) for at in self.uses.positions}
         self.weights = [at for at, node in enumerate(inputs) if is_weight(node)]
         self.pick_weights = _picker(self.weights)
+        self.sharded = any(is_sharded(nodes.example(node)) for node in inputs)
         self.only_read = [
             position
             for position, node in enumerate(inputs)
             if (is_weight(node) or torch_internals.is_static(node))
-            and torch_internals.is_plain(nodes.example(node))
+            and torch_internals.is_plain(local(nodes.example(node)))
             and nodes.storage_of(node) not in found.written
         ]
         self.late = torch_internals.LateTracing([nodes.example(node) for node in inputs])
@@ -110,17 +114,18 @@ class CompiledGraph:
 
     def run(self, *inputs: Any) -> Any:
         binding = self.bindings.get(tuple(map(id, self.pick_weights(inputs))))
-        if binding is None or not binding.update(inputs):
+        held = [*map(local, inputs)] if self.sharded else inputs
+        if binding is None or not binding.update(held):
             binding = self.bind(inputs)
         variant = binding.variant
         if binding.watches_seen != Watch.created:
-            self._find_watched_inputs(binding, inputs)
+            self._find_watched_inputs(binding, held)
         function = variant.compiled
         if variant.suits is not None and not variant.suits(inputs):
             function = variant.rewritten.module
         if not binding.read:
             return function(*variant.pick_kept(inputs), *binding.packed)
-        with reading([(inputs[position], watch) for position, watch in binding.read]):
+        with reading([(held[position], watch) for position, watch in binding.read]):
             return function(*variant.pick_kept(inputs), *binding.packed)
 
     def _find_watched_inputs(self, binding: Binding, inputs: Sequence[Any]) -> None:
@@ -156,7 +161,7 @@ class CompiledGraph:
         owners = [modules.get(p.path) for each in scope.places.values() for p in each]
         living = [
             *(each for each in owners if each is not None),
-            *(inputs[at].untyped_storage() for at in self.weights),
+            *(local(inputs[at]).untyped_storage() for at in self.weights),
         ]
         bindings = self.bindings
         anchors = [weakref.ref(each, lambda _: bindings.pop(key, None)) for each in living]
@@ -169,7 +174,7 @@ class CompiledGraph:
         sources: dict[tuple[int, bool], Shadow | FP8Weight] = {}
         packed = []
         for position, window, name in rewritten.added:
-            weight, place = weights[position], scope.places[position][0]
+            weight, place = local(weights[position]), scope.places[position][0]
             key = position, window is not None and window.transposed
             if isinstance(weight, FP8Weight):
                 sources[key] = weight

@@ -15,6 +15,7 @@ from fp8_fx.passes.linears import Plan
 from fp8_fx.passes.match import Match, Refusal, Survey
 from fp8_fx.passes.pipeline import Rewritten
 from fp8_fx.records import Layer, Reason
+from fp8_fx.sharding import local
 from fp8_fx.weights.packing import allocate, misfit, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -38,10 +39,10 @@ def decide(
     decisions = {}
     for position, weight in weights.items():
         places = scope.places[position]
-        decision = scope.catalog.decide(weight, places)
-        if isinstance(weight, FP8Weight):  # The original is gone, so no recipe can undo this.
-            key = decision.key if decision.setting == weight.setting else "(quantize_)"
-            decision = Decision(key, weight.setting)
+        decision, shard = scope.catalog.decide(weight, places), local(weight)
+        if isinstance(shard, FP8Weight):  # The original is gone, so no recipe can undo this.
+            key = decision.key if decision.setting == shard.setting else "(quantize_)"
+            decision = Decision(key, shard.setting)
         elif places[0].path is None and not isinstance(weight, nn.Parameter):
             why = "the weight is not a parameter or a buffer of the compiled model"
             decision = decision._replace(setting=None, reason=Reason(why, "Register it as one."))
@@ -54,7 +55,7 @@ def decide(
             else:
                 decision = decision._replace(setting=None, reason=reason)
         for match in uses.matches.get(position, ()):
-            inputs = oriented(weight.shape, match.window.transposed)[-1]
+            inputs = oriented(shard.shape, match.window.transposed)[-1]
             if decision.setting and (fault := misfit(decision.setting, inputs, match.window.start)):
                 decision = decision._replace(setting=None, reason=fault)
         if strict and decision.selected and decision.reason:
@@ -69,7 +70,7 @@ def plan(decisions: Mapping[int, Decision], weights: Mapping[int, Tensor]) -> di
     plans, first_with = {}, dict[float, int]()
     for position, decision in decisions.items():
         if decision.setting:
-            scale = getattr(weights[position], "input_scale", None)
+            scale = getattr(local(weights[position]), "input_scale", None)
             shared = None if scale is None else first_with.setdefault(float(scale), position)
             plans[position] = Plan(decision.setting, shared)
     return plans
@@ -90,8 +91,8 @@ def describe(
     for note in rewritten.notes:
         fused[note.position] += note.fused
     layers = [_nameless(refusal) for refusal in uses.nameless]
-    for position, weight in weights.items():
-        key, setting, reason, _ = decisions[position]
+    for position in weights:
+        weight, (key, setting, reason, _) = local(weights[position]), decisions[position]
         matches = uses.matches.get(position, [])
         shape = oriented(weight.shape, bool(matches) and matches[0].window.transposed)
         before = weight.numel() * weight.itemsize

@@ -39,9 +39,11 @@ def is_bare(call: fx.Node) -> bool:
 
 def chain(call: fx.Node) -> list[fx.Node]:
     """A call's only output, followed by the nodes that merely regroup its tokens."""
-    if len(call.users) != 1:
-        return []
-    links = list(call.users)
+    return regroupings(*call.users) if len(call.users) == 1 else []
+
+
+def regroupings(start: fx.Node) -> list[fx.Node]:
+    links = [start]
     while len(links[-1].users) == 1 and _regroups(user := next(iter(links[-1].users)), links[-1]):
         links.append(user)
     return links

@@ -74,7 +74,8 @@ def replace_linears(module: fx.GraphModule, plans: Mapping[int, Plan], kernel: s
             node, ops.linear, x, [codes], [scale], [product.bias], [_for_gradient(match)],
             value=[value], **keywords,
         )  # fmt: skip
-        experts = len(example(match.source)) if example(match.source).ndim == 3 else 0
+        weight = example(product.operand)
+        experts = len(weight) if weight.ndim == 3 else 0
         call.meta[NOTE] = [Note(position, ["bias"] if product.bias else [], experts)]
         result = nodes.insert_item(node, call, 0)
         if product.owners is not None:

@@ -14,6 +14,7 @@ from fp8_fx.passes.forms import AS_LINEAR, FORMS, Product, parts_of, read_produc
 from fp8_fx.passes.nodes import example, name_of
 from fp8_fx.problem import E4M3, FLOATS
 from fp8_fx.records import Reason
+from fp8_fx.sharding import local
 from fp8_fx.weights.packing import Window, find_window, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -119,12 +120,12 @@ def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Mat
         return product
     x, operand, flipped, bias, _, owners = product
     source = origins[operand][0]
-    weight = example(source)
+    weight = local(example(source))
     values = [example(each) for each in (x, bias, node) if each is not None]
     if not all(map(torch_internals.is_plain, values)) or not (
         torch_internals.is_plain(weight) or isinstance(weight, FP8Weight)
     ):
-        why = "an operand is sparse, nested, vmapped or a tensor subclass such as DTensor"
+        why = "an operand is sparse, nested, vmapped, oddly sharded or of a tensor subclass"
         return Reason(why, "Use ordinary dense tensors.")
     takes_codes = isinstance(weight, FP8Weight) and example(x).dtype == E4M3
     for value in (weight, *values[takes_codes:]):
@@ -145,7 +146,7 @@ def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Mat
 
 
 def _window(operand: fx.Node, source: fx.Node, flipped: bool) -> Window | Reason:
-    view, weight = example(operand), example(source)
+    view, weight = example(operand), local(example(source))
     if nodes.storage_of(operand) is not nodes.storage_of(source) or view.dtype != weight.dtype:
         remedy = "Store the result as a parameter, for example with remove_parametrizations."
         return Reason("the weight is computed in the graph", remedy)

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fp8_fx import torch_internals
+from fp8_fx.sharding import local
 from fp8_fx.torch_internals import tree_leaves
 
 _AUGMENTED = {
@@ -70,7 +71,7 @@ def written(node: fx.Node) -> list[fx.Node]:
 
 def storage_of(node: fx.Node) -> Any:
     """Equal for nodes whose values share memory."""
-    value = example(node)
+    value = local(example(node))
     wrapper = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
     return value.untyped_storage() if wrapper or torch_internals.is_plain(value) else node
 

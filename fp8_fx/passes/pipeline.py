@@ -11,6 +11,7 @@ from fp8_fx.passes.additions import fuse_biases, fuse_residuals
 from fp8_fx.passes.calls import NOTE, Note, calls
 from fp8_fx.passes.gates import fuse_gates
 from fp8_fx.passes.linears import Plan, Slot, replace_linears
+from fp8_fx.passes.norms import fuse_norms
 from fp8_fx.passes.quantization import expose_quantization
 from fp8_fx.passes.siblings import fuse_siblings
 
@@ -20,13 +21,14 @@ FUSIONS: dict[str, Callable[[fx.Graph], None]] = {
     "gate": fuse_gates,
     "siblings": fuse_siblings,
     "residual": fuse_residuals,
+    "norm": fuse_norms,
     "quantization": expose_quantization,
 }
 
 
 def fusions_for(kernel: str) -> list[str]:
     if kernel == "scaled_mm":  # It has no epilogues, so they are left to Inductor.
-        return ["siblings", "quantization"]
+        return ["siblings", "norm", "quantization"]
     return [name for name in FUSIONS if name != "quantization" or kernel == "split"]
 
 

@@ -3,6 +3,7 @@
 Run as `python -m tests.kernels.build_for sm_90 'sm_100=nvfp4.*'`, without TRITON_INTERPRET.
 """
 
+import hashlib
 import json
 import re
 import subprocess
@@ -16,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from fp8_fx.cards import H100, Card
 from fp8_fx.choice.select import candidates
-from fp8_fx.kernels import linear
+from fp8_fx.kernels import linear, norm
 from fp8_fx.problem import Operands
 from fp8_fx.schemes import SCHEMES, Setting
 from fp8_fx.weights.packing import allocate
@@ -93,6 +94,7 @@ def facts(kernel):
     return found | {
         "mma": sorted(set(re.findall(r"\b\w*MMA[\w.]*", code))),
         "spilled": len(re.findall(r"\b(STL|LDL)\b", code)),
+        "code": hashlib.sha256("".join(re.findall(r"/\* 0x\w+", code)).encode()).hexdigest(),
         "registers": int(re.search(r"REG:(\d+)", code)[1]),
         "tma": "UTMALDG" in code,
         # A wait that leaves one group of MMAs in flight.
@@ -130,7 +132,7 @@ def cases_for(card, pattern):
 
 def main(requests):
     built, results = [], {}
-    for kernel in (linear.fp8_linear, linear.fp8_quantize):
+    for kernel in (linear.fp8_linear, linear.fp8_quantize, norm.fp8_add_rms_norm):
         kernel.run = lambda *args, real=kernel.run, **options: built.append(
             real(*args, **options | {"warmup": True})
         )
@@ -147,6 +149,10 @@ def main(requests):
         )
         cases = cases_for(card, pattern or ".*")
         results[arch] = {case.name: build(case, card, built) for case in cases}
+        if re.fullmatch(pattern or ".*", "norm"):
+            for width in (4096, 16384):
+                norm.launch([torch.empty(1, width, dtype=BF16)] * 6, 1e-6)
+                results[arch][f"norm-{width}"] = [facts(built.pop())]
     print(json.dumps(results))
 
 

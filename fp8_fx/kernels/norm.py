@@ -1,0 +1,54 @@
+"""Bias, residual and RMSNorm in one pass over each token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _add(
+    y: tl.tensor, bias: tl.tensor, residual: tl.tensor, total: tl.tensor, columns: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The sum, rounded as it is stored: the next layer's residual is what gets normalized."""
+    inside = columns < WIDTH
+    values = tl.load(y + columns, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        values += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    values += tl.load(residual + columns, inside, 0.0).to(tl.float32)
+    return values.to(total.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def fp8_add_rms_norm(
+    y: tl.tensor, bias: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor,
+    total: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * WIDTH
+    y, residual, normed, total = y + row, residual + row, normed + row, total + row
+    values = _add(y, bias, residual, total, tl.arange(0, CHUNK), WIDTH)
+    squares = tl.sum(values * values)
+    for start in range(CHUNK, WIDTH, CHUNK):
+        more = _add(y, bias, residual, total, start + tl.arange(0, CHUNK), WIDTH)
+        squares += tl.sum(more * more)
+    factor = tl.rsqrt(squares / WIDTH + eps)
+    for start in range(0, WIDTH, CHUNK):
+        columns = start + tl.arange(0, CHUNK)
+        if WIDTH > CHUNK:  # Otherwise the row is still in registers.
+            values = _add(y, bias, residual, total, columns, WIDTH)
+        tl.store(total + columns, values.to(total.dtype.element_ty), columns < WIDTH)
+        scaled = values * factor
+        if weight is not None:
+            scaled *= tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+        tl.store(normed + columns, scaled.to(normed.dtype.element_ty), columns < WIDTH)
+
+
+def launch(tensors: Sequence[Any], eps: float) -> None:
+    """`tensors` are the kernel's, in order, and contiguous."""
+    width = tensors[0].shape[-1]
+    # Rows that are not aligned are loaded an element at a time, which takes more registers.
+    chunk = min(triton.next_power_of_2(width), 2048 if width % 16 else 8192)
+    grid = (tensors[0].numel() // width,)
+    fp8_add_rms_norm[grid](*tensors, eps, width, chunk, num_warps=8 if chunk > 1024 else 4)

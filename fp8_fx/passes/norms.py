@@ -1,0 +1,127 @@
+"""Fuse what follows a row-parallel layer's all-reduce into one kernel.
+
+h = r + (all_reduce(fp8_fx.linear(x, ...)[0]) + b); y = rms_norm(h, w)
+  ->   y, h = fp8_fx.add_rms_norm(all_reduce(fp8_fx.linear(x, ...)[0]), b, r, w)
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fp8_fx import ops, torch_internals
+from fp8_fx.passes import calls, nodes
+from fp8_fx.passes.nodes import argument, example, name_of
+from fp8_fx.problem import FLOATS
+
+_CASTS = ("to", "float", "type_as")
+
+
+class Norm(NamedTuple):
+    steps: list[fx.Node]
+    weight: fx.Node | None
+    eps: Any
+
+
+def fuse_norms(graph: fx.Graph) -> None:
+    sums = {call: total for call in calls.calls(graph) if (total := _all_reduce_of(call))}
+    stretch = nodes.stretches(graph)
+    for call, total in sums.items():
+        links = calls.regroupings(total)
+        adds = [calls.sole_consumer(links)]
+        addends = [calls.addend(links, adds[0])]
+        if adds[0] is not None and addends[0] is not None and example(addends[0]).ndim == 1:
+            rest = calls.regroupings(adds[0])
+            adds.append(calls.sole_consumer(rest))
+            addends.append(calls.addend(rest, adds[1]))
+        bias, residual = [None, *addends][-2:]
+        add = adds[-1]
+        norm = None if add is None or residual is None else _norm_of(add)
+        if add is None or norm is None or any(map(nodes.is_in_place, filter(None, adds))):
+            continue
+        last, shape = norm.steps[-1], example(links[-1]).shape
+        vectors = [example(each) for each in (bias, norm.weight) if each is not None]
+        if (
+            nodes.needs_grad(last)
+            or not isinstance(norm.eps, float)
+            or stretch[total] != stretch[last]
+            or any(user < last for user in add.users if user not in norm.steps)
+            or not all(nodes.same_sizes(example(each).shape, shape) for each in (residual, add))
+            or not all(nodes.same_sizes(each.shape, shape[-1:]) for each in vectors)
+            or not all(
+                torch_internals.is_plain(each) and each.dtype in FLOATS
+                for each in (*vectors, example(last))
+            )
+        ):
+            continue
+        values = [example(last), example(add)]
+        fused = nodes.insert(
+            last, ops.add_rms_norm, links[-1], bias, residual, norm.weight, norm.eps,
+            values[0].dtype, values[1].dtype, call.kwargs.get("kernel", "auto"), value=values,
+        )  # fmt: skip
+        normed, new_residual = (nodes.insert_item(last, fused, index) for index in range(2))
+        stretch[normed] = stretch[new_residual] = stretch[last]
+        last.replace_all_uses_with(normed)
+        for step in reversed(norm.steps):
+            graph.erase_node(step)
+        add.replace_all_uses_with(new_residual)
+        spent = add.all_input_nodes
+        graph.erase_node(add)
+        for each in spent:
+            nodes.drop_unused(each)
+        calls.note(call, *["bias"] * (bias is not None), "residual", "rms_norm")
+
+
+def _all_reduce_of(call: fx.Node) -> fx.Node | None:
+    """The sum over ranks of a call's output. One that is made in place becomes functional."""
+    links = calls.chain(call)
+    if not links or not links[-1].users or nodes.needs_grad(links[-1]):
+        return None
+    partial = links[-1]
+    reduce, *later = sorted(partial.users)
+    total = _next(reduce, "_c10d_functional::wait_tensor")
+    if total is None or name_of(reduce) != "_c10d_functional::all_reduce":
+        return None
+    if later and name_of(later[0]) == "copy_" and later[0].args == (partial, total):
+        partial.replace_all_uses_with(total, lambda user: user is not reduce)
+        nodes.replace(later[0], total)
+    return total
+
+
+def _next(node: fx.Node | None, *names: str) -> fx.Node | None:
+    """The only user of `node`, if it is one of `names`."""
+    users = list(node.users) if node is not None else []
+    return users[0] if len(users) == 1 and name_of(users[0]) in names else None
+
+
+def _norm_of(source: fx.Node) -> Norm | None:
+    for user in source.users:
+        if name_of(user) == "rms_norm" and user.args[0] is source:
+            eps = argument(user, 3, "eps")
+            if len(argument(user, 1, "normalized_shape")) == 1:
+                eps = torch.finfo(torch.float32).eps if eps is None else eps
+                return Norm([user], argument(user, 2, "weight"), eps)
+        elif name_of(user) in _CASTS and len(user.users) == 2 and (norm := _formula_of(user)):
+            return norm._replace(steps=[user, *norm.steps])
+    return _formula_of(source)
+
+
+def _formula_of(x: fx.Node) -> Norm | None:
+    """`weight * (x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)).to(dtype)`"""
+    square = next((u for u in x.users if name_of(u) == "pow" and u.args == (x, 2)), None)
+    mean = _next(square, "mean")
+    shifted = _next(mean, "add")
+    root = _next(shifted, "rsqrt")
+    scaled = _next(root, "mul")
+    if not (square and mean and shifted and root and scaled) or x not in scaled.args:
+        return None
+    if (argument(mean, 1, "dim"), argument(mean, 2, "keepdim"), shifted.kwargs) != (-1, True, {}):
+        return None
+    steps, weight = [square, mean, shifted, root, scaled], None
+    if (cast := _next(scaled, *_CASTS)) and cast.args[0] is scaled:
+        steps.append(cast)
+    if (product := _next(steps[-1], "mul")) and len(product.all_input_nodes) == 2:
+        (weight,) = set(product.all_input_nodes) - {steps[-1]}
+        steps.append(product)
+    same_device = example(steps[-1]).device == example(x).device
+    return Norm(steps, weight, shifted.args[1]) if same_device else None
