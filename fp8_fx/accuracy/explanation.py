@@ -23,7 +23,7 @@ from fp8_fx.weights.tensor import FP8Weight
 def explain(model: nn.Module, recipe: Mapping[str, Any] | None, batch: Batch) -> Report:
     exact, ratios = _measure_layers(stand_in(model, recipe), batch)
     twin = stand_in(model, recipe)
-    rewritten = torch.compile(twin, backend=rewrite_graph, dynamic=False)
+    rewritten = torch.compile(twin, backend=rewrite_graph)
     with aside(twin, compiling=True), torch_internals.scratch_caches():
         approximate = main_output(batch.run(rewritten))
 

@@ -1,5 +1,6 @@
 """Where to draw each layer's signal-to-noise ratio."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from fp8_fx.reporting.table import is_index
 
 WIDTH, HEIGHT = 860, 150
 _COLOURS = 8
+_LABEL_WIDTH = 32
 
 
 class Dot(NamedTuple):
@@ -22,6 +24,7 @@ class Dot(NamedTuple):
 class Chart(NamedTuple):
     dots: list[Dot]
     ticks: list[tuple[int, float]]  # dB, and its height
+    blocks: list[tuple[str, float]]  # a block's number, and where it starts
     legend: list[str]  # the kind of layer behind each colour
     radius: float
 
@@ -52,4 +55,17 @@ def chart(layers: Sequence[Layer]) -> Chart | None:
         for index, (layer, snr) in enumerate(ratios)
     ]
     ticks = [(each, height(each)) for each in range(bottom, top + 1, step)]
-    return Chart(dots, ticks, list(colours), round(min(max(pitch, 1.5), 4), 1))
+    radius = round(min(max(pitch, 1.5), 4), 1)
+    return Chart(dots, ticks, _blocks(dots, pitch), list(colours), radius)
+
+
+def _blocks(dots: list[Dot], pitch: float) -> list[tuple[str, float]]:
+    def number(dot: Dot) -> str:
+        return next(filter(is_index, dot.layer.name.split(".")), "")
+
+    starts: list[tuple[str, float]] = []
+    for label, members in itertools.groupby(dots, number):
+        x = round(next(members).x - pitch / 2, 1)
+        if label and (not starts or x - starts[-1][1] >= _LABEL_WIDTH):
+            starts.append((label, x))
+    return starts

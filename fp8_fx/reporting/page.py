@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jinja2
 
+from fp8_fx.passes.calls import calls
 from fp8_fx.records import Graph, GraphBreak, Layer, OutputError
 from fp8_fx.reporting import chart, table
 from fp8_fx.reporting.excerpts import compare
@@ -30,10 +31,12 @@ def as_html(
     layers: Sequence[Layer], graphs: Sequence[Graph], breaks: Sequence[GraphBreak],
     error: OutputError | None, module: str, step: str | None,
 ) -> str:  # fmt: skip
+    changed = [(number, x) for number, x in enumerate(graphs, 1) if calls(x.after.graph)]
     return _template().render(
         layers=layers,
-        graph_count=len(graphs),
-        comparisons=[compare(graph, module, step) for graph in graphs[:_MOST_GRAPHS]],
+        comparisons={number: compare(x, module, step) for number, x in changed[:_MOST_GRAPHS]},
+        omitted=len(changed[_MOST_GRAPHS:]),
+        unchanged=len(graphs) - len(changed),
         breaks=breaks,
         error=error,
         module=module,

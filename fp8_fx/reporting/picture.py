@@ -9,7 +9,7 @@ from fp8_fx.reporting.table import is_index
 
 _INCH = 72
 _CHARACTER, _ROW, _PADDING, _MARGIN = 6.7, 14, 8, 4  # pixels, for the page's 11-pixel monospace
-_LONGEST = 34
+_ONE_ROW, _LONGEST = 20, 34  # characters
 
 
 class Box(NamedTuple):
@@ -90,6 +90,8 @@ def _box(run: list[Line], changed: bool) -> Box:
     title = first.function if len(run) == 1 else f"{len(run)} operations"
     places = [_leaf(name) for name in first.modules]
     rows = [title, *filter(None, places), *filter(None, [" + ".join(first.details)])]
+    if len(" · ".join(rows)) <= _ONE_ROW:
+        rows = [" · ".join(rows)]
     tooltip = "\n".join([*first.modules, ", ".join(line.function for line in run)]).strip()
     return Box("changed" if changed else "kept", [_short(row) for row in rows], tooltip)
 

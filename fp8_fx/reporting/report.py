@@ -14,7 +14,7 @@ from fp8_fx.catalog import Catalog, Place, is_transposed, join, module_behind
 from fp8_fx.choice.select import kernel_on
 from fp8_fx.passes.pipeline import FUSIONS
 from fp8_fx.recipe import nearest
-from fp8_fx.records import Graph, GraphBreak, Layer, OutputError
+from fp8_fx.records import Graph, GraphBreak, Layer, OutputError, Reason
 from fp8_fx.reporting.names import inside
 from fp8_fx.reporting.page import as_document, as_html
 from fp8_fx.reporting.table import totals
@@ -24,6 +24,11 @@ from fp8_fx.weights.packing import oriented
 from fp8_fx.weights.tensor import FP8Weight
 
 PASSES = ("attention", "linears", "bias", *FUSIONS)
+_UNSEEN = Reason(
+    "no compiled graph has used it: it has not run yet, or it ran uncompiled",
+    "Call the compiled model; for `generate`, use model.compile(backend='fp8_fx'). "
+    "TORCH_LOGS=graph_breaks,recompiles shows skipped code.",
+)
 
 
 @dataclasses.dataclass(repr=False)
@@ -141,11 +146,9 @@ def _unseen(catalog: Catalog, place: Place, whole: Tensor) -> Layer:
             keeps_original=False,
         )
     decision = catalog.decide(whole, catalog.users(whole))
-    why, remedy = decision.reason or (
-        "no compiled graph has used it: it has not run yet, or it ran uncompiled",
-        "Call the compiled model. `generate` on torch.compile(model) runs uncompiled: use "
-        "model.compile(backend='fp8_fx'). TORCH_LOGS=graph_breaks,recompiles shows skipped code.",
-    )
+    why, remedy = decision.reason or _UNSEEN
+    if not decision.reason and weight.ndim == 3:
+        remedy = f"Experts in a loop need set_experts_implementation('grouped_mm'). {remedy}"
     return dataclasses.replace(layer, key=decision.key, reason=why, remedy=remedy)
 
 

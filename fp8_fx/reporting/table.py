@@ -127,6 +127,11 @@ def reasons(rows: Iterable[Row]) -> dict[tuple[str, str | None], list[str]]:
     return found
 
 
+def flops_note(layers: Iterable[Layer]) -> str:
+    count = sum(not layer.flops for layer in layers)
+    return f"The share of FLOPs leaves out layers that are in no graph: {count}." if count else ""
+
+
 def prediction_note(layers: Iterable[Layer]) -> str:
     cards = ", ".join(sorted({layer.prediction.card for layer in layers if layer.prediction}))
     return cards and f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {cards}."

@@ -17,7 +17,7 @@ def as_text(
     if worst := table.noisiest(layers):
         lines.append(f"Lowest SNR: {', '.join(f'{x.name} ({x.snr:.1f} dB)' for x in worst)}.")
     lines += ["", *_aligned([_cells(row) for row in rows])]
-    lines += filter(None, [table.prediction_note(layers)])
+    lines += filter(None, [table.prediction_note(layers), table.flops_note(layers)])
     for (reason, remedy), names in table.reasons(rows).items():
         lines += ["", f"Left alone: {', '.join(names)}", f"  Why: {reason}.", f"  {remedy}"]
     for each in breaks:

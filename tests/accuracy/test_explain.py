@@ -138,3 +138,16 @@ def test_a_broken_input_shows_as_such():
     report = fp8_fx.explain(mlp(8, 8))(torch.full((3, 8), math.nan))
     assert math.isnan(report.layers["0"].snr) and math.isnan(report.output_error.snr)
     assert "nan dB" in str(report) and "nan dB" in report._repr_html_()
+
+
+@torch.no_grad()
+def test_stacked_experts_are_measured_and_ranked_but_not_calibrated():
+    model, tokens = tiny.mixtral(), tiny.tokens()
+    model.set_experts_implementation("grouped_mm")
+    names = [f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")]
+    report = fp8_fx.explain(model)(tokens)
+    assert all(27 < report.layers[name].snr < 31 for name in names)
+    assert "4 × 192 × 64" in report._repr_html_()
+    assert set(names) < set(fp8_fx.suggest_recipe(model, [tokens], keep=6))
+    with pytest.warns(UserWarning, match=f"stacked experts.*{names[0]}.*{names[1]}"):
+        fp8_fx.quantize_(model, calibration=[tokens])

@@ -35,6 +35,7 @@ def test_records_and_text():
         "layers.{0-1,3-4}  4      32 × 32   rowwise",
         "will not pay off",
         "Speed-ups are predictions",
+        "The share of FLOPs leaves out layers that are in no graph: 1.",
         "Left alone: layers.2\n  Why: the recipe key 'layers.2' leaves it alone.",
         "Left alone: spare\n  Why: no compiled graph has used it",
     ]:
