@@ -43,9 +43,10 @@ def _measure_layers(model: nn.Module, batch: Batch) -> tuple[Output | None, dict
     sums: dict[str, Tensor] = {}
 
     def measure(product: Product) -> Tensor:
-        found = energies(batch.tokens(product.exact), batch.tokens(product.quantized()))
-        for place in product.selected.users:
-            sums[place.layer] = found + sums.get(place.layer, 0)
+        if len(rows := batch.tokens(product.exact)):
+            found = energies(rows, batch.tokens(product.quantized()))
+            for place in product.selected.users:
+                sums[place.layer] = found + sums.get(place.layer, 0)
         return product.exact
 
     tap = Tap(Catalog({"": model}))

@@ -134,6 +134,11 @@ def test_a_quantized_model_has_nothing_to_compare_with():
     assert report.output_error is None
 
 
+def test_no_tokens_measure_nothing():
+    report = fp8_fx.explain(mlp(8, 8))(torch.randn(0, 8))
+    assert report.layers["0"].snr is report.output_error is None
+
+
 def test_a_broken_input_shows_as_such():
     report = fp8_fx.explain(mlp(8, 8))(torch.full((3, 8), math.nan))
     assert math.isnan(report.layers["0"].snr) and math.isnan(report.output_error.snr)
