@@ -4,7 +4,8 @@ VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 WORKERS ?= auto
 GPU_TESTS = tests/kernels/test_kernels.py tests/kernels/test_gpu.py \
-	tests/backend/test_values.py tests/backend/test_gpu.py
+	tests/backend/test_values.py tests/backend/test_schemes.py tests/backend/test_gpu.py \
+	tests/passes/test_experts.py
 
 .PHONY: demo test test-oldest lint gpu-check gpu-check-dry
 

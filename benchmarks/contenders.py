@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 import fp8_fx
 from fp8_fx import reference
+from fp8_fx.schemes import SCHEMES
 
 PEERS = ("torchao", "scaled_mm")
+OTHER_SCHEMES = ("weight_only", "tensorwise", "blockwise", "nvfp4")
 
 
 class ScaledMMLinear(nn.Module):
@@ -57,6 +59,16 @@ def _ours(**options: Any) -> dict[str, Any]:
     return {"backend": "fp8_fx", "options": {"strict": True, **options}}
 
 
+def _scheme(scheme: str) -> tuple[Callable[[nn.Module], Any], dict[str, Any]]:
+    def convert(module: nn.Module) -> None:
+        batches, weight = None, next(module.parameters())
+        if SCHEMES[scheme].per_tensor:  # With a static scale, as checkpoints have one.
+            batches = [torch.randn_like(weight[:16])]
+        fp8_fx.quantize_(module, {"*": scheme}, batches)
+
+    return convert, _ours(kernel="fused")
+
+
 # How to convert the weights, and the arguments of torch.compile.
 CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
     "bf16": (lambda module: None, {}),
@@ -65,10 +77,7 @@ CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
     "fused": (fp8_fx.quantize_, _ours(kernel="fused")),
     "auto": (fp8_fx.quantize_, _ours()),
     "split": (fp8_fx.quantize_, _ours(kernel="split")),
-    "weight_only": (
-        lambda module: fp8_fx.quantize_(module, {"*": "weight_only"}),
-        _ours(kernel="fused"),
-    ),
+    **{scheme: _scheme(scheme) for scheme in OTHER_SCHEMES},
 }
 
 

@@ -23,14 +23,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.contenders import available, prepare
-from benchmarks.models import LlamaBlock, ViTBlock
+from benchmarks.contenders import OTHER_SCHEMES, available, prepare
+from benchmarks.models import Experts, LlamaBlock, ViTBlock
 from benchmarks.table import as_markdown
 from fp8_fx import ops
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPES = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 TOKENS = [1, 16, 64, 256, 1024, 4096]
+# Experts, K and N, as in Qwen3-30B-A3B and Mixtral, and the rows that all experts share.
+STACKS = [(128, 2048, 1536), (8, 14336, 4096)]
+ROWS = [128, 2048, 32768]
 # Name: batch, tokens, blocks.
 MODELS = {
     "Llama-8B decode, batch 1": (1, 1, 32),
@@ -40,7 +43,7 @@ MODELS = {
 }
 # This many blocks are compiled as one graph, which runs repeatedly. Their weights exceed L2.
 GROUP = 2
-ROUNDS = 15
+ROUNDS = 15 if DEVICE.type == "cuda" else 1
 
 
 class Cell(NamedTuple):
@@ -68,6 +71,17 @@ def layer_cells(depth: int, width: int, counts: list[int]) -> Iterator[Cell]:
         yield Cell({"layer": f"{depth}×{width}", "tokens": tokens}, calls, runs)
 
 
+def expert_cells(experts: int, depth: int, width: int, counts: list[int]) -> Iterator[Cell]:
+    stack = Experts(experts, depth, width).bfloat16()
+    compiled = {name: prepare(name, stack) for name in ("bf16", "fused", "auto", "blockwise")}
+    for rows in counts:
+        x = torch.randn(rows, depth, dtype=torch.bfloat16)
+        loads = torch.randint(experts, (rows,), device=x.device).bincount(minlength=experts)
+        ends = loads.cumsum(0, dtype=torch.int32)
+        runs = {name: functools.partial(each, x, ends) for name, each in compiled.items()}
+        yield Cell({"experts": f"{experts} × {depth}×{width}", "tokens": rows}, 1, runs)
+
+
 def model_cells(model: str, small: bool = False) -> Iterator[Cell]:
     batch, tokens, blocks = MODELS[model]
     is_llama, group = model.startswith("Llama"), GROUP
@@ -86,12 +100,13 @@ def model_cells(model: str, small: bool = False) -> Iterator[Cell]:
             hidden = compiled(hidden)
         return head(hidden[:, -1])
 
-    names = [name for name in available(DEVICE) if name != "weight_only"]
+    names = [name for name in available(DEVICE) if name not in OTHER_SCHEMES]
     yield Cell({"model": model}, 1, {n: functools.partial(run, prepare(n, stack)) for n in names})
 
 
 def small_cells() -> Iterator[Cell]:
     yield from layer_cells(32, 48, [3])
+    yield from expert_cells(4, 32, 48, [9])
     for model in MODELS:
         yield from model_cells(model, small=True)
 
@@ -199,6 +214,7 @@ def main() -> None:
         jobs += [
             functools.partial(layer_cells, *shape, each) for shape in SHAPES for each in halves
         ]
+        jobs += [functools.partial(expert_cells, *stack, ROWS) for stack in STACKS]
         properties = torch.cuda.get_device_properties()
         card = properties.name
         together = max(min(os.cpu_count() or 1, properties.total_memory // 6_500_000_000), 1)

@@ -56,7 +56,7 @@ def dispatch() -> None:
     library.define(str(op._schema).removeprefix("fp8_fx::"))
     library.impl("launch", lambda *_: [], "CompositeExplicitAutograd")
     empty = torch.ops.fp8_fx_benchmark.launch.default
-    floor = microseconds(lambda: empty(x, [codes], [scale], [bias], None, None, call), 2000)
+    floor = microseconds(lambda: empty(call, x, [codes], [scale], [bias]), 2000)
     print(f"dispatch of an empty Python op with the same arguments: {floor:.1f} µs")
     for label, runner in (
         ("to the launcher", lambda _: []),
@@ -64,7 +64,7 @@ def dispatch() -> None:
     ):
         ops.choices[call, 1, x.device] = Choice("fused", runner)
         with mock.patch.object(launch.fp8_linear, "run", lambda *_, **__: None):
-            cost = microseconds(lambda: op(x, [codes], [scale], [bias], None, None, call), 2000)
+            cost = microseconds(lambda: op(call, x, [codes], [scale], [bias]), 2000)
         print(f"dispatch {label}: {cost:.1f} µs")
 
 

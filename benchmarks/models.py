@@ -60,3 +60,16 @@ class ViTBlock(nn.Module):
         q, k, v = (_heads(layer(h), self.size) for layer in (self.q, self.k, self.v))
         x = x + self.o(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class Experts(nn.Module):
+    """One stacked projection, marked as transformers marks its own."""
+
+    is_transposed = False
+
+    def __init__(self, experts: int, depth: int, width: int) -> None:
+        super().__init__()
+        self.down_proj = nn.Parameter(torch.randn(experts, width, depth) / depth**0.5)
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        return F.grouped_mm(x, self.down_proj.transpose(1, 2), offs=ends)

@@ -39,6 +39,9 @@ def as_markdown(results: dict[str, Any]) -> str:
     models = {row["model"]: row for row in results["rows"] if "model" in row}
     lines = [f"{results['card']}, {results['versions']}", ""]
     lines += [*_table("model, ms", models, 1000, 2), "", *_table("tokens × K×N, µs", layers, 1, 1)]
+    experts = {f"{r['tokens']}, {r['experts']}": r for r in results["rows"] if "experts" in r}
+    if experts:
+        lines += ["", *_table("rows, experts × K×N, µs", experts, 1, 1)]
     return "\n".join(lines)
 
 

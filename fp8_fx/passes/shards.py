@@ -136,8 +136,8 @@ def _to_local(
 
 
 def _step_of(node: fx.Node) -> str:
-    """Some torch versions wrap DTensor's methods in functions such as `prim to_local`."""
-    return name_of(node).removeprefix("prim ")
+    """Some torch versions wrap DTensor's methods in functions such as `prim_to_local`."""
+    return name_of(node).replace(" ", "_").removeprefix("prim_")
 
 
 def _source_of(x: fx.Node, placements: Sequence[Any]) -> fx.Node | None:

@@ -3,7 +3,6 @@
 Run as `python -m tests.kernels.build_for sm_90 'sm_100=nvfp4.*'`, without TRITON_INTERPRET.
 """
 
-import hashlib
 import json
 import re
 import subprocess
@@ -66,6 +65,7 @@ CASES = [
             Case(f"{scheme}-gated", 4096, 4096, GATE_UP, options=using(scheme, **GATE)),
         ]
     ),
+    Case("experts-many-no-bias", 32768, 2048, (1536,), options=EXPERTS | {"biases": (None,)}),
     *(
         case
         for scheme in ("rowwise", "blockwise")
@@ -94,7 +94,6 @@ def facts(kernel):
     return found | {
         "mma": sorted(set(re.findall(r"\b\w*MMA[\w.]*", code))),
         "spilled": len(re.findall(r"\b(STL|LDL)\b", code)),
-        "code": hashlib.sha256("".join(re.findall(r"/\* 0x\w+", code)).encode()).hexdigest(),
         "registers": int(re.search(r"REG:(\d+)", code)[1]),
         "tma": "UTMALDG" in code,
         # A wait that leaves one group of MMAs in flight.

@@ -13,10 +13,11 @@ from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.problem import Operands
 from fp8_fx.schemes import Setting
 from tests.helpers import DEVICE
-from tests.kernels.cases import BF16, F32, GATE, Case
+from tests.kernels.cases import BF16, F32, GATE, Case, using
 
 pytestmark = pytest.mark.gpu
 
+EXPERTS = {"experts": 8, "grouped": True}
 LARGE = [
     Case("decode-qkv", 1, 4096, (4096, 1024, 1024)),
     Case("decode-split-k", 1, 14336, (4096,), options={"residual": BF16}),
@@ -26,6 +27,16 @@ LARGE = [
     Case("prefill-qkv", 2000, 4096, (4096, 1024, 1024)),
     Case("prefill-gated", 1000, 2048, (5632, 5632), options=GATE),
     Case("ragged", 777, 1001, (5003,)),
+    *(
+        Case(f"{scheme}-{tokens}", tokens, 4096, (4096, 1024), options=using(scheme))
+        for scheme in ("tensorwise", "blockwise", "nvfp4")
+        for tokens in (1, 13, 1000)
+    ),
+    *(
+        Case(f"experts-{scheme}-{tokens}", tokens, 2048, (1536,), options=using(scheme, **EXPERTS))
+        for scheme in ("rowwise", "blockwise")
+        for tokens in (20, 3000)
+    ),
 ]
 
 

@@ -5,16 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp8_fx import reference
+from fp8_fx import ops, reference
 from fp8_fx.cards import H100, card_of
 from fp8_fx.choice.check import exact_operands, mismatch
 from fp8_fx.choice.select import candidates
 from fp8_fx.kernels import flags, launch
 from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.problem import E4M3, FLOATS, Operands
+from fp8_fx.schemes import Setting
 from tests.conftest import HAS_GPU
-from tests.helpers import DEVICE, record_launches
-from tests.kernels.cases import CASES, Case
+from tests.helpers import DEVICE, assert_matches, record_launches
+from tests.kernels.cases import BF16, CASES, F32, Case
 
 # With so few processors, small problems reach the large persistent tiles.
 CARD = replace(card_of(DEVICE), processors=4)
@@ -44,30 +45,41 @@ def test_the_cases_reach_every_variant():
     assert {build.regime for build in builds} == {"decode", "once", "product"}
     for switch in ("swap", "tma", "tma_store", "store_halves", "persistent", "gated"):
         assert {getattr(build, switch) for build in builds} == {True, False}, switch
+    assert {(build.grouped, build.persistent) for build in builds if build.experts} == {
+        (True, True),
+        (True, False),
+        (False, False),
+    }
     assert {build.split_k for build in builds} >= {1, 2}
     assert {build.chunk < build.depth for build in builds} == {True, False}
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("name", ["decode-odd", "few-no-bias", "few-long-odd-rows", "many"])
+@pytest.mark.parametrize(
+    "name, dtype, setting",
+    [
+        *((name, dtype, Setting()) for name in ("decode-odd", "many") for dtype in FLOATS),
+        ("few-no-bias", BF16, Setting(scale_ub=3.0)),
+        ("few-long-odd-rows", F32, Setting(scale_ub=3.0)),
+        ("few-no-bias", BF16, Setting("tensorwise")),
+        ("few-long-odd-rows", F32, Setting("blockwise", 3.0)),
+        ("few-no-bias", BF16, Setting("blockwise", ue8m0=True)),
+        ("few-no-bias", BF16, Setting("nvfp4")),
+        ("decode", F32, Setting("nvfp4")),
+    ],
+)
 @pytest.mark.parametrize("path", [launch.Fused, launch.Split])
-@pytest.mark.parametrize("scale_ub", [None, 3.0])
-def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, scale_ub):
+def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, setting):
     if CARD.arch == "sm_89":
         pytest.skip("this card casts through fp16")
     case = replace(BY_NAME[name], dtype=dtype, widths=(16,))
-    problem = replace(case.problem, setting=replace(case.problem.setting, scale_ub=scale_ub))
+    problem = replace(case.problem, setting=setting)
     x = torch.randn(case.tokens, case.depth) * torch.randn(case.tokens, case.depth).mul(2).exp()
-    x = x.to(DEVICE, dtype)
+    operands = exact_operands(problem, case.tokens, DEVICE)._replace(x=x.to(DEVICE, dtype))
     launches = record_launches(monkeypatch)
-    path(problem, CARD, candidate_tiles(problem, CARD)[0])(
-        exact_operands(problem, case.tokens, DEVICE)._replace(x=x)
-    )
-    _, codes, scales, *_ = launches[0].args
-    expected_codes, expected_scales = reference.quantize(x, scale_ub)
-    assert len(codes) == len(scales) == case.tokens
-    assert torch.equal(codes.view(torch.uint8), expected_codes.view(torch.uint8))
-    assert torch.equal(scales.flatten(), expected_scales.flatten())
+    path(problem, CARD, candidate_tiles(problem, CARD)[0])(operands)
+    expected = reference.quantize_input(operands.x, setting, operands.x_scale)
+    for got, wanted in zip(launches[0].args[1:4], expected[:3], strict=True):
+        assert got is wanted or torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
 
 
 @pytest.mark.parametrize("name", ["decode", "few-no-bias", "many", "many-gated-residual"])
@@ -82,7 +94,7 @@ def test_fused_is_one_launch_and_split_is_two(monkeypatch, name):
 
 
 @interpreter_only
-@pytest.mark.parametrize("name", ["few-split-k-siblings", "many", "many-odd"])
+@pytest.mark.parametrize("name", ["few-split-k-siblings", "many-odd", "experts-few"])
 def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
     from tests.interpreter import reorder_programs
 
@@ -158,3 +170,14 @@ def test_the_check_sees_small_faults(fault):
         return reference.linear(case.problem, operands._replace(x=x, biases=biases))
 
     assert mismatch(case.problem, exact_operands(case.problem, 2, DEVICE), faulty)
+
+
+@pytest.mark.parametrize("kernel", ["fused", "reference"])
+@pytest.mark.parametrize("width, dtype, vectors", [(64, BF16, True), (2051, F32, False)])
+def test_bias_residual_and_norm(kernel, width, dtype, vectors):
+    y, residual = torch.randn(2, 2, 3, width, device=DEVICE).to(dtype)
+    bias, weight = torch.randn(2, width, device=DEVICE).to(dtype) if vectors else (None, None)
+    normed, total = ops.add_rms_norm(y, bias, residual, weight, 0.5, F32, dtype, kernel)
+    assert_matches(total, (y.double() + residual + (bias if vectors else 0)).to(dtype))
+    expected = total.double() / (total.double().square().mean(-1, keepdim=True) + 0.5).sqrt()
+    assert_matches(normed, (expected * (weight if vectors else 1)).float())

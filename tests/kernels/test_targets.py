@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.build_for import CARDS
+from tests.kernels.build_for import CARDS, CASES, cases_for
 
 FP8_INSTRUCTION = {
     "sm_89": "QMMA.16832.F32.E4M3.E4M3",
@@ -18,28 +18,62 @@ FP8_INSTRUCTION = {
     "gfx942": "_fp8_fp8",
     "gfx950": ("_f8f6f4", "_fp8_fp8"),
 }
+FP4_INSTRUCTION = {"sm_100": "UTCOMMA.4X", "sm_120": "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3"}
+SCHEME_OF = {case.name: case.problem.scheme for case in CASES}
+# A build takes seconds, so by default each card gets what is particular to it.
+SAMPLES = {
+    "hopper": {
+        "sm_90": "decode-.*|prefill-(qkv|gated)|split|weight-only-decode|norm"
+        "|(tensorwise|blockwise|nvfp4)-(decode|prefill)|experts-rowwise-many|experts-blockwise-few"
+    },
+    "others": {
+        "sm_80": "weight-only-prefill|nvfp4_weight_only-decode",
+        "sm_89": "prefill-qkv|blockwise-decode",
+        "sm_100": "prefill-qkv|nvfp4-(decode|prefill)",
+        "sm_120": "decode-qkv|nvfp4-(decode|prefill)",
+        "gfx942": "decode-qkv|experts-blockwise-few",
+        "gfx950": "prefill-qkv",
+    },
+}
 
 
-@pytest.mark.parametrize("arch", CARDS)
-def test_builds_use_tensor_cores_fit_and_do_not_spill(arch):
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        *(pytest.param(each, id=name) for name, each in SAMPLES.items()),
+        *(pytest.param({arch: ".*"}, id=arch, marks=pytest.mark.slow) for arch in CARDS),
+    ],
+)
+def test_builds_use_tensor_cores_fit_and_do_not_spill(patterns):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.build_for", arch]
-    builds = json.loads(
+    command = [sys.executable, "-m", "tests.kernels.build_for", *map("=".join, patterns.items())]
+    results = json.loads(
         subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
     )
-    assert len(builds) > (6 if arch in FP8_INSTRUCTION else 1)
-    for case, kernels in builds.items():
-        names = [kernel["name"] for kernel in kernels]
-        assert names == ["fp8_quantize"] * (case == "split") + ["fp8_linear"]
-        for kernel in kernels:
-            assert kernel["spilled"] == 0, case
-            assert kernel["shared"] <= CARDS[arch].shared_memory, case
-        product = kernels[-1]
-        assert product["mma"], case
-        if not case.startswith("weight-only"):
-            matches = str.startswith if arch.startswith("sm_") else str.endswith
-            assert all(matches(each, FP8_INSTRUCTION[arch]) for each in product["mma"]), case
-        if arch in ("sm_90", "sm_100") and case.startswith("prefill"):
-            assert product["tma"], case
-        if arch == "sm_90" and case.startswith(("prefill", "decode", "few", "middling", "split")):
-            assert product["asynchronous"], case
+    for arch, pattern in patterns.items():
+        builds = results[arch]
+        for case, kernels in builds.items():
+            for kernel in kernels:
+                assert kernel["spilled"] == 0, (arch, case)
+                assert kernel["shared"] <= CARDS[arch].shared_memory, (arch, case)
+        cases = cases_for(CARDS[arch], pattern)
+        assert cases
+        for case in cases:
+            check_product(arch, case.name, builds[case.name])
+
+
+def check_product(arch, case, kernels):
+    names, scheme = [kernel["name"] for kernel in kernels], SCHEME_OF[case]
+    assert names == ["fp8_quantize"] * (case == "split") + ["fp8_linear"]
+    product = kernels[-1]
+    assert product["mma"], (arch, case)
+    wanted = (FP4_INSTRUCTION if scheme.bits == 4 else FP8_INSTRUCTION).get(arch)
+    if wanted and scheme.quantizes_input:
+        matches = str.startswith if arch.startswith("sm_") else str.endswith
+        assert all(matches(each, wanted) for each in product["mma"]), (arch, case)
+    if arch in ("sm_90", "sm_100") and ("prefill" in case or "many" in case):
+        assert product["tma"], (arch, case)
+    # A step of a scheme with blocks must wait for its product, to scale it.
+    overlaps = scheme.quantizes_input and not scheme.block
+    if arch == "sm_90" and overlaps and not case.startswith(("ragged", "one-by-one")):
+        assert product["asynchronous"], case
