@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fp8_fx import catalog, records
+from fp8_fx import catalog
 from fp8_fx.accuracy import explanation, suggestion
 from fp8_fx.accuracy.batches import Batch
 from fp8_fx.accuracy.calibration import quantize_calibrated
 from fp8_fx.accuracy.stand_in import stand_in
 from fp8_fx.accuracy.statistics import observe
-from fp8_fx.backend.compiled import forget_bindings
+from fp8_fx.backend.compiled import forget
 from fp8_fx.reporting.report import Report, gather
 from fp8_fx.weights.convert import quantize_in_place, requantize
 
@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def configure(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
     """Attach a recipe and full names, so that any part compiled later follows them."""
     catalog.attach(model, recipe)
-    _forget(model)
+    forget(model)
     return model
 
 
@@ -37,7 +37,7 @@ def quantize_(
     seen = None if calibration is None else observe(stand_in(model, recipe), calibration)
     if recipe is not None:
         catalog.attach(model, recipe)
-    _forget(model)
+    forget(model)
     with torch.inference_mode(False):  # Inference tensors could not be saved for backward.
         if seen is None:
             quantize_in_place(catalog.Catalog({"": model}))
@@ -70,9 +70,3 @@ def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int = 3) -> d
     A batch is a tensor, a tuple of arguments or a dict of keyword arguments.
     """
     return suggestion.suggest_recipe(model, batches, keep)
-
-
-def _forget(model: nn.Module) -> None:
-    forget_bindings()
-    for module in model.modules():
-        records.ledgers.pop(module, None)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fp8_fx import records, torch_internals
 from fp8_fx.backend import lowering
@@ -34,10 +34,12 @@ from fp8_fx.weights.watch import Watch, reading, watches
 _graphs: "weakref.WeakSet[CompiledGraph]" = weakref.WeakSet()
 
 
-def forget_bindings() -> None:
-    """Make every graph look up names and recipes again on its next call."""
+def forget(model: nn.Module) -> None:
+    """Drop a model's records, and make every graph look up names and recipes on its next call."""
     for graph in list(_graphs):
         graph.bindings.clear()
+    for module in model.modules():
+        records.ledgers.pop(module, None)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -111,7 +111,11 @@ def _with_input_scales(
     if not (scheme.per_tensor and scheme.quantizes_input):
         static = None
     elif static is None:
-        static = reference.tensor_scale(x.detach(), setting.scheme, setting.scale_ub)
+        values = x.detach()
+        if operands.ends is not None:  # Rows past the last end may never have been written.
+            rows = torch.arange(x.shape[0], device=x.device)[:, None]
+            values = values.where(rows < operands.ends[-1], 0)
+        static = reference.tensor_scale(values, setting.scheme, setting.scale_ub)
     return operands._replace(x=x, x_scale=static, x_blocks=None)
 
 

@@ -16,6 +16,7 @@ from fp8_fx.weights.packing import misfit, oriented, pack
 from fp8_fx.weights.shadow import fits, shadows
 from fp8_fx.weights.tensor import FP8Weight
 
+ADDED_BIAS = "_fp8_fx_added_bias"
 # Quantizes a module's [outputs, inputs] matrix, or its stack of them.
 Packer = Callable[[Place, nn.Module, Tensor, Setting], Packed]
 
@@ -70,11 +71,9 @@ def convert_assigned(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """Keep weights in FP8 under `load_state_dict(assign=True)`. Pickles name this function."""
-    bias = state.get(prefix + "bias")
-    calibrated = bias is not None and isinstance(state.get(prefix + "weight"), FP8Weight)
-    if calibrated and isinstance(module, nn.Linear) and module.bias is None:  # It gained a bias.
-        zeros = module.weight.scale.new_zeros(module.out_features, dtype=module.weight.dtype)  # type: ignore[attr-defined]
-        module.bias = nn.Parameter(zeros, requires_grad=False)
+    calibrated = prefix + "bias" in state and isinstance(state.get(prefix + "weight"), FP8Weight)
+    if calibrated and isinstance(module, nn.Linear) and module.bias is None:
+        add_bias(module, _no_bias(module.weight))
     if not metadata.get("assign_to_params_buffers"):
         return
     for name, old in module.named_parameters(recurse=False):
@@ -87,6 +86,26 @@ def convert_assigned(
                 packed = packed._replace(input_scale=old.input_scale.to(new.device))
             weight = FP8Weight(packed, old.setting, old.transposed, new.dtype)
             state[prefix + name] = nn.Parameter(sharded_like(new, weight), requires_grad=False)
+
+
+def add_bias(module: nn.Module, values: Tensor) -> None:
+    """Give a linear that has none the bias that corrects its weight's rounding."""
+    module.bias = nn.Parameter(values, requires_grad=False)
+    setattr(module, ADDED_BIAS, True)
+    module.register_load_state_dict_pre_hook(clear_added_bias)
+
+
+def clear_added_bias(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A weight that is loaded without a bias must not keep the old weight's correction.
+
+    Pickles name this function.
+    """
+    if (weight := state.get(prefix + "weight")) is not None:
+        state.setdefault(prefix + "bias", _no_bias(weight))
+
+
+def _no_bias(weight: Tensor) -> Tensor:
+    return torch.zeros(len(weight), dtype=weight.dtype, device=weight.device)
 
 
 def requantize(model: nn.Module) -> None:
