@@ -142,6 +142,10 @@ def multiply_tile(
             x_sizes = _load(x_blocks, row, end, start, B.tokens, B.block, False, B)
         total = _step(values, x_sizes, weight, sizes, place, start, total, B)
         if B.gated:
+            if x_blocks is not None and B.bits == 4 and not B.decodes:
+                # Triton 3.6 fails on sm_100 if two MMAs share scales, so spell the load anew.
+                last = tl.minimum(end, row + B.tokens)
+                x_sizes = _load(x_blocks, row, last, start, B.tokens, B.block, False, B)
             up = _step(values, x_sizes, weights[1], blocks[1], place, start, up, B)
     if B.swap:
         total, up = total.T, up.T

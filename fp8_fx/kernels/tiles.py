@@ -103,7 +103,8 @@ def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     step = 256 if long and 4 * 256 * row_bytes <= room else 128
     # A step of blockwise cannot be longer than a block, so it has more of them in flight.
     stages = int(min(max(room // (step * row_bytes), 3), 8 if quantizes and scheme.block else 5))
-    tile = Tile(tokens, 64, step, 4, stages, swap=True, tma=tokens == FEW_TOKENS)
+    crowded = problem.gated and scheme.block_rows > 1 and tokens == FEW_TOKENS
+    tile = Tile(tokens, 64, step, 8 if crowded else 4, stages, swap=True, tma=tokens == FEW_TOKENS)
 
     splits = _splits(problem, card, count)
     # Adding up the parts costs about a microsecond, which only a long K repays.
@@ -131,8 +132,8 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Rank shapes by how many waves of tiles they need, times the time for one."""
     weights = 2 if problem.gated else 1
     # Promoting to fp32 needs a second accumulator, and older MMAs keep operands in registers.
-    roomy = card.capability in range(90, 120) and problem.setting.fast_accum
-    roomy = roomy and not problem.scheme.block
+    hopper = card.capability in range(90, 120)
+    roomy = hopper and problem.setting.fast_accum and not problem.scheme.block
     # So do the addresses of single-element loads and stores.
     aligned = not any(size % 16 for size in (problem.depth, *problem.widths))
 
@@ -140,9 +141,14 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
         return count_tiles(problem.tokens, problem.output_widths, shape[0], shape[1] // weights)
 
     widest = 64 << (roomy + aligned)
+    if problem.scheme.block and not hopper:
+        widest = 64
     shapes = [shape for shape in _TILE_TIME if shape[1] <= widest]
     shapes.sort(key=lambda shape: math.ceil(count(shape) / card.processors) * _TILE_TIME[shape])
     tiles = []
+    if problem.scheme.block and card.capability == 90 and aligned:
+        # Each step waits for its product. Two programs fit a processor, and fill each other's gaps.
+        tiles.append(Tile(64, 128 // weights, 128, 4, 4, tma=True))
     for tokens, channels in shapes[:3]:
         large = channels >= 128 or not roomy
         tile = Tile(tokens, channels // weights, 128 if large else 256, 8 if large else 4, 6)

@@ -55,6 +55,18 @@ def test_lora_is_followed_through_attach_merge_unmerge_and_swap(tmp_path, mapped
     assert not torch.allclose(seen[0], seen[1]) and not torch.allclose(seen[1], seen[4])
 
 
+@torch.no_grad()
+def test_lora_on_nvfp4():
+    base, x = tiny.llama().model.layers[0].self_attn, torch.randn(3, 64)
+    converted = fp8_fx.quantize_(copy.deepcopy(base), {"*": "nvfp4"})
+    layer = peft.inject_adapter_in_model(lora(), converted).q_proj
+    adapted = layer.lora_B.default(layer.lora_A.default(x)) * layer.scaling["default"]
+    expected = simulate(base.q_proj, x, scheme="nvfp4") + adapted
+    assert adapted.abs().max() > 0.01
+    for run in (layer, compiled(layer)):
+        assert_matches(run(x), expected)
+
+
 def test_lora_on_a_converted_model_runs_trains_and_refuses_to_merge():
     base, x = tiny.llama(), tiny.tokens()
     model = peft.get_peft_model(fp8_fx.quantize_(copy.deepcopy(base)), lora()).eval()
