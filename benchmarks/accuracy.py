@@ -30,9 +30,11 @@ METHODS = {
     "`rowwise`, calibrated": Method("rowwise", calibrated=True),
     "`rowwise`, calibrated, with `suggest_recipe`": Method("rowwise", True, True),
     "`tensorwise`": Method("tensorwise"),
+    "`tensorwise`, calibrated": Method("tensorwise", calibrated=True),
     "`blockwise`": Method("blockwise"),
     "`weight_only`": Method("weight_only"),
     "`nvfp4`": Method("nvfp4"),
+    "`nvfp4`, calibrated": Method("nvfp4", calibrated=True),
 }
 
 
