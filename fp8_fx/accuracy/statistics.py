@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fp8_fx.accuracy.batches import each_batch
 from fp8_fx.accuracy.stand_in import aside
 from fp8_fx.accuracy.tap import Product, Tap
-from fp8_fx.catalog import Catalog, Place, is_linear
+from fp8_fx.catalog import Catalog, Place, is_linear, is_transposed
 
 
 class Inputs:
@@ -49,9 +49,10 @@ def observe(model: nn.Module, batches: Iterable[Any]) -> dict[Place, Inputs]:
 
     def note(product: Product) -> Tensor:
         first, *others = product.selected.users
-        rows = batch.tokens(product.x)
-        if len(rows) and product.selected.weight.ndim == 2:
-            module = catalog.modules[first.path]
+        rows, module = batch.tokens(product.x), catalog.modules[first.path]
+        # A tied decoder reads the weight the other way, and meets it with other channels.
+        as_stored = product.transposed == is_transposed(module)
+        if len(rows) and product.selected.weight.ndim == 2 and as_stored:
             biased = is_linear(module) and product.bias is getattr(module, "bias", False)
             seen[first].add(rows)
             seen[first].through_bias &= biased and product.whole and not others

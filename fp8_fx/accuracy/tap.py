@@ -38,6 +38,7 @@ class Product(NamedTuple):
     x: Tensor
     bias: Tensor | None
     whole: bool  # It uses all of the weight.
+    transposed: bool  # It reads the weight as [inputs, outputs].
     exact: Tensor
     quantized: Callable[[], Tensor]  # computes the same product in the weight's scheme
 
@@ -103,8 +104,9 @@ class Tap(TorchFunctionMode):
             swapped = tree_map_only(Tensor, lambda t: view if t is operand else t, (args, kwargs))
             return func(*swapped[0], **swapped[1])
 
-        whole = operand.numel() == matrix.numel()
-        return self.visit(Product(selected, x, parts.get("bias"), whole, result, quantized))
+        whole, transposed = operand.numel() == matrix.numel(), matrix is views[1]
+        bias = parts.get("bias")
+        return self.visit(Product(selected, x, bias, whole, transposed, result, quantized))
 
     def _behind(self, operand: Any) -> Selected | None:
         """Several weights may lie in one storage."""

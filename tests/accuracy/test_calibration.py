@@ -102,6 +102,15 @@ def test_a_bias_is_left_alone_unless_every_use_adds_it():
     assert [x for x in biases if not torch.equal(ours[x], biases[x])] == ["attention.out_proj.bias"]
 
 
+@pytest.mark.parametrize("width", [8, 16])
+def test_a_transposed_use_of_the_weight_does_not_count(width):
+    linear, batches = nn.Linear(8, width, bias=False), [torch.randn(6, 8) + 2]
+    autoencoder = Layer(lambda m, x: m.linear(x) @ m.linear.weight, linear=linear)
+    assert_same_state(
+        quantized(autoencoder, None, batches).linear, quantized(linear, None, batches)
+    )
+
+
 def test_layers_that_cannot_be_calibrated_are_named():
     parts = {name: nn.Linear(8, 8) for name in ("used", "spare", "stored")}
     model = Layer(lambda m, x: m.stored(m.used(x)), **parts)
