@@ -1,6 +1,18 @@
 """Run a model's linear layers in FP8: `torch.compile(model, backend="fp8_fx")`."""
 
 from fp8_fx.api import configure, explain, quantize_, refresh, report, suggest_recipe
+from fp8_fx.checkpoint import from_pretrained, load, save
 from fp8_fx.reporting.report import Report
 
-__all__ = ["Report", "configure", "explain", "quantize_", "refresh", "report", "suggest_recipe"]
+__all__ = [
+    "Report",
+    "configure",
+    "explain",
+    "from_pretrained",
+    "load",
+    "quantize_",
+    "refresh",
+    "report",
+    "save",
+    "suggest_recipe",
+]

@@ -1,0 +1,224 @@
+"""Decide what becomes of each tensor, and find every fault, before the model changes."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fp8_fx import torch_internals
+from fp8_fx.catalog import Catalog, Place, is_linear, is_transposed, join
+from fp8_fx.checkpoint import huggingface, names
+from fp8_fx.checkpoint.files import Entry
+from fp8_fx.checkpoint.formats import Format
+from fp8_fx.checkpoint.policy import Policy
+from fp8_fx.checkpoint.stored import Stored, beside, with_scales
+from fp8_fx.checkpoint.weight import Weight
+from fp8_fx.problem import FLOATS
+from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.sharding import is_sharded, local, local_indices
+from fp8_fx.weights.convert import ADDED_BIAS
+from fp8_fx.weights.packing import misfit
+from fp8_fx.weights.tensor import FP8Weight
+
+# Beside a weight, each of these changes what its values mean.
+_MODIFIERS = (
+    "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale",
+    "weight_zero_point", "weight_g_idx", "pre_quant_scale",
+)  # fmt: skip
+
+
+class Step(NamedTuple):
+    places: list[Place]  # They end up sharing one tensor.
+    weight: Weight
+    setting: Setting | None
+    separates: bool  # Others hold the same tensor now, and get different values.
+
+
+class Plan:
+    """With `dummy`, the model initializes whatever `entries` lack."""
+
+    def __init__(
+        self, catalog: Catalog, entries: Mapping[str, Entry], format: Format | None,
+        policy: Policy, dummy: bool = False,
+    ) -> None:  # fmt: skip
+        self.catalog, self.model = catalog, catalog.modules[""]
+        self.entries, self.format, self.policy, self.dummy = entries, format, policy, dummy
+        self.linears = {place for place, _ in catalog.linears()}
+        self.steps: list[Step] = []
+        self.initialized: list[list[Place]] = []  # by the model itself
+        self.new_biases: list[Place] = []
+        self.notes: dict[str, list[str]] = defaultdict(list)  # names, by the warning about them
+
+        places = names.places_of(catalog)
+        absent = {
+            join(path, "bias"): Place(path, path, "bias")
+            for path, module in catalog.modules.items()
+            if is_linear(module) and module.bias is None
+        }
+        self.sources, self.used = names.find_sources(self.model, places | absent, entries)
+        for name, followed in huggingface.tied_names(self.model).items():
+            if name in places and followed in self.sources:
+                self.sources.setdefault(name, self.sources[followed])
+        sharers: dict[int, dict[str, Place]] = defaultdict(dict)
+        for name, place in places.items():
+            sharers[id(names.tensor_at(catalog, place))][name] = place
+        missing = [name for each in sharers.values() for name in self._plan_tensor(each)]
+        if missing:
+            raise ValueError(f"The checkpoint lacks {names.listed(missing)}.")
+        for name, place in absent.items():
+            if name in self.sources:
+                self._plan_new_bias(name, place)
+        self._plan_buffers(set(sharers))
+        if unused := sorted(entries.keys() - self.used):
+            self.notes["does not use these tensors of the checkpoint"] = unused
+
+    def _plan_tensor(self, places: Mapping[str, Place]) -> list[str]:
+        """Plan for one tensor, under all its names. Return them if the checkpoint has none."""
+        first = next(iter(places.values()))
+        module, tensor = self.catalog.modules[first.path], names.tensor_at(self.catalog, first)
+        if tensor.is_meta and hasattr(module, "_hf_hook"):
+            raise ValueError(f"{first.layer!r} is offloaded. Load before adding offload hooks.")
+        if any(each.is_partial() for each in getattr(tensor, "placements", ())):
+            raise ValueError(f"{first.layer!r} is a sum over ranks, which no checkpoint divides.")
+        found = {
+            name: self._weight(name, place, tensor)
+            for name, place in places.items()
+            if name in self.sources
+        }
+        if not found:
+            return self._plan_without_source(places, tensor)
+        default = next(iter(found.values()))
+        steps: list[Step] = []
+        for name, place in places.items():
+            weight = found.get(name, default)
+            weight = default if _same(weight, default) else weight
+            setting = self._setting(name, place, tensor, weight)
+            alike = (each for each in steps if each.weight is weight and each.setting == setting)
+            if step := next(alike, None):
+                step.places.append(place)
+                continue
+            if weight is not default and not weight.encoding:
+                self.notes["unties these, because the checkpoint's values differ"].append(name)
+            steps.append(Step([place], weight, setting, separates=bool(steps)))
+        self.steps += steps
+        return []
+
+    def _plan_without_source(self, places: Mapping[str, Place], tensor: Tensor) -> list[str]:
+        name, place = next(iter(places.items()))
+        module = self.catalog.modules[place.path]
+        if place.attribute == "bias" and getattr(module, ADDED_BIAS, False):
+            # Calibration made it for the old weight.
+            zeros = Entry(name, tensor.dtype, tuple(tensor.shape), lambda: torch.zeros_like(tensor))
+            weight = Weight([[Stored(zeros)]], False, local_indices(tensor), False)
+            self.steps.append(Step([place], weight, None, False))
+        elif self.dummy or all(huggingface.may_lack(self.model, each) for each in places):
+            if tensor.is_meta:
+                self.initialized.append(list(places.values()))
+            if not self.dummy:
+                self.notes["keeps the model's own values where the checkpoint has none"] += places
+        else:
+            return [name]
+        return []
+
+    def _plan_new_bias(self, name: str, place: Place) -> None:
+        weight = names.tensor_at(self.catalog, place._replace(attribute="weight"))
+        if is_sharded(weight):
+            raise ValueError(f"The checkpoint has {name!r}. Add that bias before sharding.")
+        bias = torch.empty(weight.shape[0], dtype=weight.dtype, device="meta")
+        self.new_biases.append(place)
+        self.steps.append(Step([place], self._weight(name, place, bias), None, False))
+        if not (self.format and self.format.ours):
+            self.notes["adds these biases, which the model did not have"].append(name)
+
+    def _plan_buffers(self, planned: set[int]) -> None:
+        """Buffers that are in no state dict, such as rotary tables, are computed."""
+        for path, module in self.catalog.modules.items():
+            for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if buffer.is_meta and id(buffer) not in planned:
+                    if not huggingface.is_pretrained(self.model):
+                        raise ValueError(
+                            f"{join(path, attribute)!r} is on the meta device, and checkpoints "
+                            "hold no buffer that is not persistent. Compute it before loading."
+                        )
+                    self.initialized.append([Place(path, path, attribute)])
+
+    def _weight(self, name: str, place: Place, tensor: Tensor) -> Weight:
+        source, module = self.sources[name], self.catalog.modules[place.path]
+        groups = [[self._stored(each, place, tensor) for each in group] for group in source.groups]
+        transposed = place in self.linears and is_transposed(module)
+        weight = Weight(groups, source.per_expert, local_indices(tensor), transposed)
+        if transposed and weight.encoding and not (self.format and self.format.ours):
+            raise ValueError(
+                f"{source.entries[0]} is quantized, and the model keeps it as [inputs, outputs]. "
+                "The format does not say which way such codes lie."
+            )
+        weight.check(name, tensor.shape)
+        return weight
+
+    def _stored(self, entry: Entry, place: Place, tensor: Tensor) -> Stored:
+        stored = Stored(entry)
+        if tensor.is_floating_point() and entry.dtype != tensor.dtype and entry.dtype.itemsize == 1:
+            encoding = self.format and self.format.encoding(
+                names.aliases(self.catalog, place, entry)
+            )
+            if not (self.format and encoding):
+                raise ValueError(f"{entry} is quantized, and no quantization config covers it.")
+            slices = names.fused_heights(self.catalog, place, entry)
+            stored = with_scales(entry, encoding, self.format, self.entries, slices)
+        elif tensor.is_floating_point() != entry.dtype.is_floating_point:
+            raise ValueError(f"{entry} cannot be loaded into a tensor of {tensor.dtype}.")
+        self.used |= {entry.name, *(each.name for each in stored.scales.values())}
+        if place in self.linears or place.attribute == "weight":
+            for name in {beside(entry.name, each) for each in _MODIFIERS} - self.used:
+                if name in self.entries and not self._is_harmless(self.entries[name]):
+                    raise ValueError(f"{name!r} modifies {entry}, and the config does not say how.")
+        return stored
+
+    def _is_harmless(self, entry: Entry) -> bool:
+        is_zero = entry.name.endswith("zero_point") and not entry.read().float().any()
+        return is_zero or entry.name in self.sources
+
+    def _setting(self, name: str, place: Place, tensor: Tensor, weight: Weight) -> Setting | None:
+        stored = weight.encoding
+        under_fsdp = torch_internals.is_under_fsdp(self.catalog.modules[place.path])
+        if place not in self.linears or under_fsdp or not _can_be_quantized(tensor):
+            if stored:
+                self.notes["dequantizes these, which it cannot run quantized"].append(name)
+            return None
+        setting = self.policy.setting(place, tensor, stored.setting if stored else None)
+        if setting is None:
+            return None
+        if weight.keeps_codes(setting):
+            if weight.cuts_blocks(setting) or misfit(setting, weight.local_shape[-1]):
+                raise ValueError(
+                    f"A shard of {name!r} cuts a block of {SCHEMES[setting.scheme].block} inputs "
+                    "that share a scale. Shard at multiples of that, or give it another scheme."
+                )
+            if weight.per_expert and weight.is_static(setting):
+                scales = weight.input_scales()
+                if scales.min() != scales.max():
+                    self.notes["gives all experts the largest of their input scales"].append(name)
+        elif reason := misfit(setting, weight.local_shape[-1]):
+            self.notes[f"leaves these unquantized, because {reason.why}"].append(name)
+            return None
+        return setting
+
+
+def _can_be_quantized(tensor: Tensor) -> bool:
+    shard = local(tensor)
+    is_plain = type(shard) in (Tensor, nn.Parameter) and isinstance(tensor, nn.Parameter)
+    return isinstance(shard, FP8Weight) or (
+        is_plain and shard.dtype in FLOATS and shard.numel() > 0
+    )
+
+
+def _same(one: Weight, other: Weight) -> bool:
+    """Some checkpoints hold a tied weight twice."""
+    if [part.entry for part in one.parts] == [part.entry for part in other.parts]:
+        return one.transposed == other.transposed
+    if one.encoding or other.encoding or len(one.parts) != len(other.parts):
+        return False
+    pairs = zip(one.parts, other.parts, strict=True)
+    return all(torch.equal(a.entry.read(), b.entry.read()) for a, b in pairs)

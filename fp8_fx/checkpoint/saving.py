@@ -1,0 +1,143 @@
+"""Write a model as one safetensors file, and its config."""
+
+import copy
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from fp8_fx import torch_internals
+from fp8_fx.catalog import Catalog, join
+from fp8_fx.checkpoint import files, huggingface, names
+from fp8_fx.checkpoint.compressed import Compressed, any_expert
+from fp8_fx.checkpoint.formats import FORMAT_VERSION, OURS
+from fp8_fx.sharding import is_sharded
+from fp8_fx.weights.tensor import FP8Weight
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write `model` in the compressed-tensors format: to a folder, or to a `.safetensors` file.
+
+    A failure leaves an earlier checkpoint at `path` as it was.
+    """
+    model, path = torch_internals.uncompiled(model), Path(path).expanduser()
+    compressed, quantization = _compress(Catalog({"": model}))
+    header = {
+        "format_version": FORMAT_VERSION,
+        "quantization_config": quantization,
+        "exact_scales": compressed.exact,
+    }
+    file = path if path.suffix == ".safetensors" else path / files.WEIGHTS
+    configs = {} if file == path else _configs(model, path, quantization, compressed)
+    stale = [] if file == path else _earlier_files(path)
+    if quantization is None:
+        warnings.warn("fp8_fx saves no quantized weight. Call quantize_ first.", stacklevel=2)
+    for note, layers in compressed.notes.items() if huggingface.is_pretrained(model) else ():
+        warnings.warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.", stacklevel=2)
+    # The weights hold their own description, so replacing them is the one step that counts.
+    with files.replacing(file.parent, first=file.name) as scratch:
+        metadata = {"format": "pt", OURS: json.dumps(header)}
+        weights = scratch / file.name
+        weights.touch()
+        mode = weights.stat().st_mode  # safetensors would let only the owner read it.
+        safetensors.torch.save_file(_separate(compressed.tensors), weights, metadata)
+        weights.chmod(mode)
+        for name, config in configs.items():
+            files.write_json(scratch / name, config)
+    for each in stale:
+        each.unlink(missing_ok=True)
+
+
+def _compress(catalog: Catalog) -> tuple[Compressed, dict[str, Any] | None]:
+    model, places = catalog.modules[""], names.places_of(catalog)
+    tensors = {name: names.tensor_at(catalog, place) for name, place in places.items()}
+    for name, tensor in tensors.items():
+        if is_sharded(tensor):
+            raise ValueError(f"{name!r} is sharded. Save the model before sharding it.")
+        if tensor.is_meta:
+            raise ValueError(f"{name!r} is on the meta device, so it has no values to save.")
+    linears, tied = dict(catalog.linears()), huggingface.tied_names(model)
+    sources, compressed = names.sources_to_write(model, tensors), Compressed()
+    ignored, written = list[str](), set[int]()
+    for name in sorted(tensors, key=lambda name: name in tied):
+        tensor, source, place = tensors[name], sources[name], places[name]
+        quantized = isinstance(tensor, FP8Weight)
+        layers = [names.layer_of(entry) for entry in source.groups[0]]
+        targets = [*(map(any_expert, layers) if source.per_expert else layers), place.layer]
+        ignored += targets if place in linears and not quantized else []
+        if id(tensor) in written:
+            continue
+        written.add(id(tensor))
+        parts = {}
+        for expert, group in enumerate(source.groups):
+            start = 0
+            for entry in group:
+                stop = start + entry.shape[0] if source.per_expert else 0
+                parts[entry.name], start = (expert, start, stop), stop
+        if not isinstance(tensor, FP8Weight):
+            for key, (expert, start, stop) in parts.items():
+                compressed.tensors[key] = tensor[expert, start:stop] if stop else tensor
+            continue
+        packed = tensor.packed
+        matrices = {
+            key: packed.expert(expert).channels(start, stop) if stop else packed
+            for key, (expert, start, stop) in parts.items()
+        }
+        compressed.add(place.layer, matrices, tensor.setting, targets)
+        if not (source.per_expert or isinstance(catalog.modules[place.path], nn.Linear)):
+            compressed.notes["cannot read these, which are no nn.Linear"].append(place.layer)
+        elif name in tied:
+            compressed.notes["may use the embedding in place of these"].append(place.layer)
+    return compressed, compressed.config(ignored)
+
+
+def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that overlap, as an input scale of many experts does."""
+    separate, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        separate[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
+        seen.add(tensor.data_ptr())
+    return separate
+
+
+def _configs(
+    model: Any, folder: Path, quantization: dict[str, Any] | None, compressed: Compressed
+) -> dict[str, dict[str, Any]]:
+    """The JSON files to write beside the weights, by name."""
+    configs = {}
+    if huggingface.is_pretrained(model):
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        biases = {
+            join(path, "bias")
+            for path, module in model.named_modules()
+            if isinstance(module, nn.Linear) and module.bias is not None
+            if isinstance(module.weight, FP8Weight)
+        }
+        if biases and (undeclared := huggingface.declare_biases(model, config, biases)):
+            note = "drop these biases, because no switch of the config adds exactly them"
+            compressed.notes[note] = sorted(undeclared)
+        fields = json.loads(config.to_json_string())
+        if model.can_generate():
+            configs[files.GENERATION_CONFIG] = json.loads(model.generation_config.to_json_string())
+    else:
+        fields = files.read_json(folder / files.CONFIG)
+    fields.pop("compression_config", None)
+    fields.pop("quantization_config", None)
+    configs[files.CONFIG] = fields | ({"quantization_config": quantization} if quantization else {})
+    return configs
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """Those that would tell other readers of different weights."""
+    index = folder / files.INDEX
+    shards = files.shards_in(index) if index.exists() else []
+    shards = [
+        each for each in shards if each.suffix == ".safetensors" and each.name != files.WEIGHTS
+    ]
+    return [folder / files.MODELOPT_CONFIG, index, *shards]

@@ -1,0 +1,158 @@
+"""One tensor of a checkpoint together with its scales: checked first, and then read in slices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fp8_fx import reference
+from fp8_fx.checkpoint.files import Entry
+from fp8_fx.checkpoint.formats import BLOCK, Encoding, Format
+from fp8_fx.problem import BLOCK_ROWS, E2M1_PAIRS, E4M3, FLOATS, Packed
+from fp8_fx.schemes import FLOAT32_MAX, SCHEMES
+
+PACKED = "_packed"  # compressed-tensors adds this to the name of four-bit codes.
+_E8M0 = (torch.float8_e8m0fnu, torch.uint8)
+
+
+def beside(weight: str, name: str) -> str:
+    """The full name of a weight's scale. A stack of experts has no module to itself."""
+    weight = weight.removesuffix(PACKED)
+    if weight.rpartition(".")[2] == "weight":
+        return weight.removesuffix("weight") + name
+    return f"{weight}_{name.removeprefix('weight_')}"
+
+
+def invert(scale: Tensor) -> Tensor:
+    return scale.reciprocal().clamp(max=FLOAT32_MAX)
+
+
+def take(tensor: Tensor, dimension: int, index: Tensor) -> Tensor:
+    """A view where it can be one, so that nothing is read twice."""
+    if bool((index.diff() == 1).all()):
+        return tensor.narrow(dimension, int(index[0]) if len(index) else 0, len(index))
+    return tensor[(slice(None),) * dimension + (index,)]
+
+
+def compact(packed: Packed) -> Packed:
+    """With one row of block scales for each 128 outputs, which is faster, if they all agree."""
+    if packed.codes.dtype != E4M3 or packed.blocks is None:
+        return packed
+    rows = packed.by_row().blocks
+    assert rows is not None
+    short = packed._replace(blocks=rows[..., ::BLOCK_ROWS, :].contiguous())
+    spread = short.by_row().blocks
+    return short if spread is not None and torch.equal(spread, rows) else packed
+
+
+@dataclass
+class Stored:
+    entry: Entry
+    encoding: Encoding | None = None
+    scales: dict[str, Entry] = field(default_factory=dict)  # by their fields in `Packed`
+    slices: Sequence[int] = ()  # the heights of the matrices that are fused in this one
+    exact: Mapping[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.encoding and self.entry.dtype == E2M1_PAIRS:
+            return *self.entry.shape[:-1], self.entry.shape[-1] * 2
+        return self.entry.shape
+
+    def values(self, expert: int | None, indices: Sequence[Tensor]) -> Tensor:
+        """Some of the tensor, or of one of its experts, dequantized if need be."""
+        if self.encoding:
+            rows, columns = indices
+            first = int(columns[0]) // BLOCK * BLOCK
+            stop = min(-(-(int(columns[-1]) + 1) // BLOCK) * BLOCK, self.shape[-1])
+            packed = self.packed(expert, rows, torch.arange(first, stop, device="cpu"))
+            return take(reference.dequantize(*packed), 1, columns - first)
+        tensor = self.entry.read() if expert is None else self.entry.read()[expert]
+        for dimension, index in enumerate(indices):
+            tensor = take(tensor, dimension, index)
+        return tensor
+
+    def packed(self, expert: int | None, rows: Tensor, columns: Tensor) -> Packed:
+        """Each row gets its own block scales. `columns` must not cut a block."""
+        assert self.encoding
+        outputs = self.shape[-2]
+        scheme = SCHEMES[self.encoding.setting.scheme]
+        codes = self.entry.read() if expert is None else self.entry.read()[expert]
+        scale, blocks = torch.ones(1, device="cpu"), None
+        if "scale" in self.scales:
+            scale = self.read_scale("scale", expert).flatten()
+        if len(scale) not in (1, outputs):
+            scale = scale.repeat_interleave(torch.tensor(self.slices, device="cpu"))
+        if "blocks" in self.scales:
+            height, width = self.encoding.block_shape
+            blocks = take(self.read_scale("blocks", expert), 0, rows // height)
+            blocks = take(blocks, 1, columns[:: scheme.block] // width)
+        per_byte = 8 // scheme.bits
+        codes = take(take(codes, 0, rows), 1, columns[::per_byte] // per_byte)
+        return Packed(codes, scale.expand(outputs)[rows, None], blocks)
+
+    def read_scale(self, kind: str, expert: int | None = None) -> Tensor:
+        """As `Packed` has it: a factor, in fp32 unless it is e4m3."""
+        entry = self.scales[kind]
+        scale = entry.read()
+        if self.encoding and self.encoding.inverted and kind != "blocks":
+            stored, scale = scale.float(), invert(scale.float())
+            if len(exact := self.exact.get(entry.name, ())) == scale.numel():
+                original = scale.new_tensor(exact).view_as(scale)
+                scale = original.where(invert(original) == stored, scale)
+        if expert is not None and entry.shape[:1] == self.shape[:1]:
+            scale = scale[expert]
+        return scale if scale.dtype == E4M3 else _as_float(scale)
+
+
+def _as_float(scale: Tensor) -> Tensor:
+    return (scale.view(torch.float8_e8m0fnu) if scale.dtype in _E8M0 else scale).float()
+
+
+def with_scales(
+    entry: Entry, encoding: Encoding, format: Format, entries: Mapping[str, Entry],
+    slices: Sequence[int],
+) -> Stored:  # fmt: skip
+    """Find and check the scales of a quantized tensor."""
+    scheme = SCHEMES[encoding.setting.scheme]
+    dtype = E2M1_PAIRS if scheme.bits == 4 else E4M3
+    if entry.dtype != dtype or len(entry.shape) not in (2, 3):
+        raise ValueError(f"{entry} must be a matrix of {dtype} for {encoding.setting.scheme}.")
+    stored = Stored(entry, encoding, slices=slices, exact=format.exact)
+    *stack, outputs, inputs = stored.shape
+    if scheme.bits == 4 and inputs % scheme.block:
+        raise ValueError(f"{entry} must hold a multiple of {scheme.block} inputs.")
+    height, width = encoding.block_shape
+    by_row = [(*stack, outputs, 1), (*stack, outputs)]
+    single = [(), (1,), (1, 1), *((*stack, *each) for each in ((), (1,), (1, 1)) if stack)]
+    single += [(*stack, len(slices)), (*stack, len(slices), 1)] if slices else []
+    shapes: dict[str, Sequence[tuple[int, ...]]] = {
+        "scale": by_row if encoding.per_row else single + (by_row if format.ours else []),
+        "blocks": [(*stack, -(-outputs // height), -(-inputs // width))],
+        "input_scale": single,
+    }
+    block_dtypes = [E4M3] if scheme.bits == 4 else [*FLOATS, *_E8M0]
+    for kind, allowed in shapes.items():
+        if names := [beside(entry.name, name) for name in getattr(encoding, kind)]:
+            scale = next((entries[name] for name in names if name in entries), None)
+            if scale is None:
+                raise ValueError(f"The checkpoint lacks {names[0]!r}, a scale of {entry}.")
+            divides = kind == "input_scale" or (kind == "scale" and encoding.inverted)
+            _check(scale, block_dtypes if kind == "blocks" else FLOATS, allowed, divides)
+            stored.scales[kind] = scale
+    return stored
+
+
+def _check(
+    scale: Entry, dtypes: Sequence[torch.dtype], shapes: Sequence[tuple[int, ...]], divides: bool
+) -> None:
+    if scale.shape not in shapes:
+        raise ValueError(f"The scale {scale} must have the shape {list(shapes[0])}.")
+    if scale.dtype not in dtypes:
+        raise ValueError(f"The scale {scale} must be one of {list(dtypes)}.")
+    values = _as_float(scale.read())
+    # Some producers give a row or a block of zeros the scale zero.
+    valid = values.isfinite() & (values > 0 if divides else values >= 0)
+    if not valid.all():
+        raise ValueError(f"The scale {scale} holds {float(values[~valid][0])}.")

@@ -1,0 +1,125 @@
+"""A model's tensor as a checkpoint holds it, and this rank's part of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8_fx.checkpoint.formats import Encoding
+from fp8_fx.checkpoint.stored import Stored
+from fp8_fx.problem import Packed
+from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.weights.packing import allocate, oriented, pack, write
+
+
+@dataclass
+class Weight:
+    groups: Sequence[Sequence[Stored]]  # as in `Source`
+    per_expert: bool
+    indices: Sequence[Tensor]  # for each dimension, the positions that this rank holds
+    transposed: bool  # The model has [inputs, outputs]. Codes are always stored the other way.
+
+    @property
+    def parts(self) -> list[Stored]:
+        return [part for group in self.groups for part in group]
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.groups[0][0].encoding
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """With outputs before inputs."""
+        return oriented([len(index) for index in self.indices], self.transposed)
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        first = self.parts[0]
+        for part in self.parts:
+            if part.encoding != first.encoding or part.shape[1:] != first.shape[1:]:
+                raise ValueError(f"{first.entry} and {part.entry} cannot be joined into {name!r}.")
+        for group in self.groups:
+            found = first.shape and (sum(part.shape[0] for part in group), *first.shape[1:])
+            found = (len(self.groups), *found) if self.per_expert else found
+            if oriented(found, self.transposed and bool(self.encoding)) != tuple(shape):
+                raise ValueError(
+                    f"{name!r} is {list(shape)} in the model, and {list(found)} in the "
+                    f"checkpoint, from {group[0].entry}."
+                )
+
+    def keeps_codes(self, setting: Setting) -> bool:
+        """Whether the stored codes and scales are a weight of `setting` as they are."""
+        if self.encoding is None:
+            return False
+        stored = self.encoding.setting
+        same_blocks = SCHEMES[stored.scheme].block == SCHEMES[setting.scheme].block
+        return same_blocks and (stored.ue8m0 or not setting.ue8m0)
+
+    def cuts_blocks(self, setting: Setting) -> bool:
+        """Whether a block of this rank's inputs would need two of the stored scales."""
+        width = SCHEMES[setting.scheme].block
+        if not (width and self.encoding):
+            return False
+        stored = self._stored_indices[-1] // self.encoding.block_shape[1]
+        return not torch.equal(stored[::width].repeat_interleave(width)[: len(stored)], stored)
+
+    def is_static(self, setting: Setting) -> bool:
+        """Whether there is a stored input scale that `setting` can use."""
+        stored = self.encoding
+        return bool(stored and stored.input_scale and stored.setting.scheme == setting.scheme)
+
+    def input_scales(self) -> Tensor:
+        return torch.cat([part.read_scale("input_scale").flatten() for part in self.parts])
+
+    def read_values(self, into: Tensor) -> None:
+        stacked = self.per_expert or (into.ndim == 3 and self.encoding is not None)
+        for position, expert in self._experts(stacked) if into.numel() else ():
+            (into if position is None else into[position]).copy_(self._values(expert))
+
+    def read_packed(self, setting: Setting, dtype: torch.dtype, device: torch.device) -> Packed:
+        """One matrix at a time, so that a stack never exists unquantized."""
+        into, kept = allocate(self.local_shape, setting, device), self.keeps_codes(setting)
+        into = into.by_row().map(Tensor.contiguous) if kept else into
+        for position, expert in self._experts(len(self.indices) == 3):
+            matrix = into if position is None else into.expert(position)
+            if kept:
+                self._copy_codes(expert, matrix)
+            else:
+                values = self._values(expert).to(device, torch.float32 if self.encoding else dtype)
+                pack(values.mT if self.transposed else values, setting, matrix)
+        return into
+
+    @property
+    def _stored_indices(self) -> list[Tensor]:
+        indices = list(self.indices)
+        if self.transposed and self.encoding:
+            indices[-2:] = indices[-1], indices[-2]
+        return indices
+
+    def _experts(self, stacked: bool) -> Sequence[tuple[int | None, int | None]]:
+        """Each local expert's number here and in the checkpoint."""
+        return list(enumerate(self.indices[0].tolist())) if stacked else [(None, None)]
+
+    def _pieces(self, expert: int | None) -> Iterator[tuple[Stored, int | None, list[Tensor]]]:
+        """The parts of a matrix, each with the expert and the positions to read from it."""
+        indices = self._stored_indices[expert is not None :]
+        group = self.groups[expert if self.per_expert and expert is not None else 0]
+        if len(group) == 1:
+            yield group[0], None if self.per_expert else expert, indices
+            return
+        rows, *others = indices
+        for part in group:
+            if len(inside := rows[(rows >= 0) & (rows < part.shape[0])]):
+                yield part, None, [inside, *others]
+            rows = rows - part.shape[0]
+
+    def _values(self, expert: int | None) -> Tensor:
+        pieces = [part.values(index, indices) for part, index, indices in self._pieces(expert)]
+        values = torch.cat(pieces) if pieces[1:] else pieces[0]
+        return values.mT if self.transposed and self.encoding else values
+
+    def _copy_codes(self, expert: int | None, into: Packed) -> None:
+        start = 0
+        for part, index, (rows, columns) in self._pieces(expert):
+            write(into.channels(start, start + len(rows)), part.packed(index, rows, columns))
+            start += len(rows)
