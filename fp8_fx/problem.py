@@ -24,6 +24,13 @@ def bucket(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length() if tokens < LARGEST_BUCKET else LARGEST_BUCKET
 
 
+def block_rows(blocks: Tensor, outputs: int, start: int, stop: int) -> Tensor:
+    """A row of block scales for each of a range of a matrix's outputs."""
+    if blocks.shape[-2] != outputs:
+        blocks = blocks.repeat_interleave(BLOCK_ROWS, -2)
+    return blocks[..., start:stop, :]
+
+
 class Packed(NamedTuple):
     """A quantized [outputs, inputs] matrix. A stack of experts has one more leading dimension."""
 
@@ -55,7 +62,7 @@ class Packed(NamedTuple):
         outputs = self.codes.shape[-2]
         if self.blocks is None or self.blocks.shape[-2] == outputs:
             return self
-        return self._replace(blocks=self.blocks.repeat_interleave(BLOCK_ROWS, -2)[..., :outputs, :])
+        return self._replace(blocks=block_rows(self.blocks, outputs, 0, outputs))
 
     def channels(self, start: int, stop: int) -> "Packed":
         """Views of a range of outputs, unless it starts inside a block: then `blocks` is a copy."""

@@ -56,7 +56,7 @@ def decide(
                 decision = decision._replace(setting=None, reason=reason)
         for match in uses.matches.get(position, ()):
             inputs = oriented(shard.shape, match.window.transposed)[-1]
-            if decision.setting and (fault := misfit(decision.setting, inputs, match.window.start)):
+            if decision.setting and (fault := misfit(decision.setting, inputs)):
                 decision = decision._replace(setting=None, reason=fault)
         if strict and decision.selected and decision.reason:
             raise _strict_error(places[0].layer, decision.reason)

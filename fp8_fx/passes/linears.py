@@ -17,8 +17,10 @@ from fp8_fx.passes.calls import NOTE, Note
 from fp8_fx.passes.forms import Product
 from fp8_fx.passes.match import Match, survey
 from fp8_fx.passes.nodes import example
+from fp8_fx.problem import block_rows
 from fp8_fx.schemes import SCHEMES, Setting
-from fp8_fx.weights.packing import Window
+from fp8_fx.sharding import local
+from fp8_fx.weights.packing import Window, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
 
@@ -54,6 +56,15 @@ def replace_linears(module: fx.GraphModule, plans: Mapping[int, Plan], kernel: s
             torch_internals.make_static(inputs[-1])
         return added[slot]
 
+    def blocks_for(match: Match, height: int) -> fx.Node:
+        position, (transposed, start, stop) = positions[match.source], match.window
+        if start % height == 0:
+            return input_for(Slot(position, match.window, "blocks"))
+        # No view of the scales starts inside a block, and a copy would go stale.
+        outputs = oriented(local(example(match.source)).shape, transposed)[0]
+        whole = input_for(Slot(position, Window(transposed, 0, outputs), "blocks"))
+        return nodes.insert(match.node, block_rows, whole, outputs, start, stop, value=None)
+
     matches = [match for match in survey(module).matches if positions[match.source] in plans]
     replaced: dict[fx.Node, fx.Node] = {}  # One match's result may be the next one's input.
     for match in matches:
@@ -63,7 +74,7 @@ def replace_linears(module: fx.GraphModule, plans: Mapping[int, Plan], kernel: s
         codes, scale = (input_for(Slot(position, match.window, f)) for f in ("codes", "scale"))
         keywords = _keywords(match, setting, kernel)
         if SCHEMES[setting.scheme].block:
-            keywords["blocks"] = [input_for(Slot(position, match.window, "blocks"))]
+            keywords["blocks"] = [blocks_for(match, SCHEMES[setting.scheme].block_rows)]
         if input_scale is not None:
             keywords["input_scale"] = input_for(Slot(input_scale, None, "input_scale"))
 

@@ -95,13 +95,10 @@ def oriented(sizes: Sequence[int], transposed: bool) -> tuple[int, ...]:
     return (*sizes[:-2], sizes[-1], sizes[-2]) if transposed else tuple(sizes)
 
 
-def misfit(setting: Setting, inputs: int, start: int = 0) -> Reason | None:
-    """Why a scheme cannot hold a matrix that is used from the output channel `start` on."""
+def misfit(setting: Setting, inputs: int) -> Reason | None:
+    """Why a scheme cannot hold a matrix with so many inputs, if it cannot."""
     scheme = SCHEMES[setting.scheme]
-    if scheme.bits == 4 and inputs % scheme.block:
-        why = f"{setting.scheme} needs a multiple of {scheme.block} inputs, and it has {inputs}"
-    elif start % scheme.block_rows:
-        why = f"it is used from output {start} on, which is inside a block of {scheme.block_rows}"
-    else:
+    if scheme.bits == 8 or inputs % scheme.block == 0:
         return None
+    why = f"{setting.scheme} needs a multiple of {scheme.block} inputs, and it has {inputs}"
     return Reason(why, "Give it another scheme.")

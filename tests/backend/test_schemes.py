@@ -203,17 +203,30 @@ def test_pickles_and_size(scheme, share):
     assert record.bytes_after <= share * 2 * 256 * 130
 
 
-def test_what_a_scheme_cannot_hold_is_left_alone_with_a_reason():
-    def forward(m, x):
-        return m.odd(x), F.linear(x, m.cut[100:])
-
-    model = Layer(forward, odd=nn.Linear(24, 8), cut=torch.randn(200, 24))
-    fast, x = compiled(model, recipe={"odd": "nvfp4", "*": "blockwise"}), torch.randn(3, 24)
-    assert all(map(torch.equal, fast(x), model(x)))
-    odd, cut = (fp8_fx.report(fast).layers[name].reason for name in ("odd", ""))
-    assert "multiple of 16 inputs" in odd and "inside a block" in cut
+def test_nvfp4_leaves_a_ragged_layer_alone_with_a_reason():
+    model, x = Layer(lambda m, x: m.odd(x), odd=nn.Linear(24, 8)), torch.randn(3, 24)
+    fast = compiled(model, recipe={"*": "nvfp4"})
+    assert torch.equal(fast(x), model(x))
+    assert "multiple of 16 inputs" in fp8_fx.report(fast).layers["odd"].reason
     with pytest.warns(UserWarning, match="leaves 'odd' alone"):
         fp8_fx.quantize_(model, {"*": "nvfp4"})
+
+
+@pytest.mark.parametrize("convert", [False, True])
+@torch.no_grad()
+def test_a_slice_that_cuts_a_block_keeps_its_scales(convert):
+    def forward(m, x):
+        return F.linear(x, m.fc.weight[:100]), F.linear(x, m.fc.weight[100:])
+
+    model, x = Layer(forward, fc=nn.Linear(24, 200, bias=False)), torch.randn(3, 24)
+    fp8_fx.configure(model, {"*": "blockwise"})
+    fast = compiled(fp8_fx.quantize_(model) if convert else model, strict=True)
+    for _ in range(2):
+        weight = uneven(200, 24).cpu()
+        model.load_state_dict({"fc.weight": weight})
+        for run in (fast, model)[: 1 + convert]:
+            assert_matches(torch.cat(run(x), 1), fp8_linear(x, weight, None, "blockwise"))
+    assert len(fp8_calls(fast)) == 2
 
 
 @pytest.mark.inductor

@@ -62,6 +62,14 @@ CASES = [
             Case(f"{scheme}-few", 16, 14336, (4096,), options=using(scheme, residual=BF16)),
             Case(f"{scheme}-middling", 64, 4096, GATE_UP, options=using(scheme, **GATE)),
             Case(f"{scheme}-prefill", 4096, 4096, QKV, options=using(scheme)),
+            Case(
+                f"{scheme}-ragged",
+                200,
+                48 if "nvfp4" in scheme else 1001,
+                (999,),
+                F32,
+                using(scheme),
+            ),
             Case(f"{scheme}-gated", 4096, 4096, GATE_UP, options=using(scheme, **GATE)),
         ]
     ),

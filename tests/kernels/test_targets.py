@@ -75,5 +75,5 @@ def check_product(arch, case, kernels):
         assert product["tma"], (arch, case)
     # A step of a scheme with blocks must wait for its product, to scale it.
     overlaps = scheme.quantizes_input and not scheme.block
-    if arch == "sm_90" and overlaps and not case.startswith(("ragged", "one-by-one")):
+    if arch == "sm_90" and overlaps and "ragged" not in case and case != "one-by-one":
         assert product["asynchronous"], case
