@@ -15,7 +15,7 @@ from fp8_fx.catalog import Catalog, Place
 from fp8_fx.problem import Packed
 from fp8_fx.schemes import SCHEMES, Setting
 from fp8_fx.sharding import is_sharded, local
-from fp8_fx.weights.convert import quantize_in_place
+from fp8_fx.weights.convert import add_bias, quantize_in_place
 from fp8_fx.weights.packing import pack
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -66,7 +66,7 @@ def _calibrate(
         values = matrix[start : start + rows].float().contiguous()
         part = packed.channels(start, start + len(values))
         if not scheme.per_tensor and not scheme.block:
-            part.scale.copy_(best_scales(values, part.scale, importance))
+            part.scale.copy_(_best_scales(values, part.scale, importance))
             part.codes.copy_(reference.encode(values, part.scale))
         shifts.append(((values - reference.dequantize(*part)) * mean).sum(1))
     if inputs.through_bias:
@@ -77,7 +77,7 @@ def _calibrate(
     return packed
 
 
-def best_scales(values: Tensor, plain: Tensor, importance: Tensor) -> Tensor:
+def _best_scales(values: Tensor, plain: Tensor, importance: Tensor) -> Tensor:
     """For each row, the scale whose squared errors, weighted by `importance`, sum to the least."""
     candidates = torch.cat([plain, *(plain * stretch for stretch in _STRETCHES)], 1)
     costs = []
@@ -90,18 +90,7 @@ def best_scales(values: Tensor, plain: Tensor, importance: Tensor) -> Tensor:
 def _shift_bias(module: Any, shift: Tensor, dtype: torch.dtype) -> None:
     """A new parameter, because another layer or a saved state may share the old one."""
     if module.bias is None:
-        module.bias = nn.Parameter(shift.to(dtype), requires_grad=False)
-        module.register_load_state_dict_pre_hook(clear_added_bias)
+        add_bias(module, shift.to(dtype))
     else:
         shifted = (module.bias + shift).to(module.bias.dtype)
         module.bias = nn.Parameter(shifted, requires_grad=module.bias.requires_grad)
-
-
-def clear_added_bias(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A weight that is loaded without a bias must not keep the old weight's correction.
-
-    Pickles name this function.
-    """
-    if (weight := state.get(prefix + "weight")) is not None:
-        zeros = torch.zeros(module.bias.shape, dtype=weight.dtype, device=weight.device)
-        state.setdefault(prefix + "bias", zeros)
