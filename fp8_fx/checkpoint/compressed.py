@@ -42,7 +42,7 @@ class Compressed:
         self._targets[json.dumps(group), setting] += targets
         encoding = group_encoding(group)
         if encoding.setting.scheme != setting.scheme:
-            self.notes["leave the activations of these unquantized, uncalibrated"].append(layer)
+            self.notes["run these weight-only, as NVFP4 without calibration"].append(layer)
         for name, part in parts.items():
             self.tensors[name + (PACKED if encoding.inverted else "")] = part.codes
             scale = part.scale

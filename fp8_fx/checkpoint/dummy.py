@@ -30,7 +30,7 @@ def random_entries(catalog: Catalog, format: Format | None) -> dict[str, Entry]:
     for name, source in names.sources_to_write(catalog.modules[""], tensors).items():
         place, tensor = places[name], tensors[name]
         aliases = names.aliases(catalog, place, source.entries[0])
-        encoding = format.encoding(aliases) if format and not format.ignores(aliases) else None
+        encoding = format.encoding(aliases) if format and format.quantizes(aliases) else None
         # Configs do not always list the heads and routers that their producers leave alone.
         sensitive = not defaults.decide(tensor, [place]).selected
         if format and sensitive and aliases[0] not in format.targets:

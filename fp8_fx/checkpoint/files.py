@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy
 import safetensors
@@ -55,25 +55,30 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def read_headers(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The tensors and the metadata of a safetensors file, an index, or a folder with either."""
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
+    """The tensors and the metadata of a safetensors file, an index, or a folder with either.
+
+    The files stay open, so that a save to the same path cannot swap them halfway.
+    """
     path = _main_file(path) if path.is_dir() else path
-    if not path.exists():
-        raise FileNotFoundError(f"There is no checkpoint at {path}.")
     entries: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
-    for file in shards_in(path) if path.suffix == ".json" else [path]:
-        header, start = _header(file)
-        metadata |= header.pop("__metadata__", None) or {}
-        for name, fields in header.items():
-            if name in entries:
-                raise ValueError(f"{name!r} is in two shards of {path}.")
-            if fields["dtype"] not in _DTYPES:
-                raise ValueError(f"{name!r} has the unsupported dtype {fields['dtype']}.")
-            dtype, shape = _DTYPES[fields["dtype"]], tuple(fields["shape"])
-            read = functools.partial(_map, file, start + fields["data_offsets"][0], dtype, shape)
-            entries[name] = Entry(name, dtype, shape, read)
-    return entries, metadata
+    with contextlib.ExitStack() as streams:
+        for file in shards_in(path) if path.suffix == ".json" else [path]:
+            stream = streams.enter_context(file.open("rb"))
+            header, start = _header(file, stream)
+            metadata |= header.pop("__metadata__", None) or {}
+            for name, fields in header.items():
+                if name in entries:
+                    raise ValueError(f"{name!r} is in two shards of {path}.")
+                if fields["dtype"] not in _DTYPES:
+                    raise ValueError(f"{name!r} has the unsupported dtype {fields['dtype']}.")
+                dtype, shape = _DTYPES[fields["dtype"]], tuple(fields["shape"])
+                offset = start + fields["data_offsets"][0]
+                read = functools.partial(_map, stream, offset, dtype, shape)
+                entries[name] = Entry(name, dtype, shape, read)
+        yield entries, metadata
 
 
 def shards_in(index: Path) -> list[Path]:
@@ -93,17 +98,17 @@ def _main_file(folder: Path) -> Path:
     raise FileNotFoundError(f"{folder} holds no safetensors file. Pickled weights are never read.")
 
 
-def _header(file: Path) -> tuple[dict[str, Any], int]:
+def _header(file: Path, stream: BinaryIO) -> tuple[dict[str, Any], int]:
     """A file's table of contents, and where its data starts."""
     try:  # Opening checks that the tensors fill the file exactly.
-        with safetensors.safe_open(file, "numpy"), file.open("rb") as stream:
+        with safetensors.safe_open(file, "numpy"):
             size = int.from_bytes(stream.read(8), "little")
             return json.loads(stream.read(size)), 8 + size
     except safetensors.SafetensorError as error:
         raise ValueError(f"{file} is truncated, or is no safetensors file: {error}.") from None
 
 
-def _map(file: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _map(stream: BinaryIO, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     """Only the pages that get used are read, and they leave memory with the tensor.
 
     safetensors maps a file as a whole, which keeps all that was read resident until it closes.
@@ -111,7 +116,7 @@ def _map(file: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) ->
     size = torch.Size(shape).numel() * dtype.itemsize
     if not size:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    pages = numpy.memmap(file, numpy.uint8, "c", offset, (size,))
+    pages = numpy.memmap(stream, numpy.uint8, "c", offset, (size,))
     aligned = pages.copy() if offset % dtype.itemsize else pages
     return torch.from_numpy(aligned).view(dtype).view(shape)
 

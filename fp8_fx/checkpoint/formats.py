@@ -46,8 +46,8 @@ class Format:
         target = _best_match(names, self.targets)
         return None if target is None else self.targets[target]
 
-    def ignores(self, names: Sequence[str]) -> bool:
-        return _best_match(names, self.ignored) is not None
+    def quantizes(self, names: Sequence[str]) -> bool:
+        return bool(self.encoding(names)) and _best_match(names, self.ignored) is None
 
 
 def _best_match(names: Sequence[str], targets: Collection[str]) -> str | None:
@@ -122,8 +122,8 @@ def _everywhere(encoding: Encoding, config: Config, *exclusions: str) -> Format:
     """One encoding, except inside the modules that a glob or the end of a name excludes."""
     globs = [glob for key in exclusions for glob in config.get(key) or ()]
     forms = ("{}", "{}.*", "*.{}", "*.{}.*")
-    ignored = ["re:" + fnmatch.translate(form.format(glob)) for glob in globs for form in forms]
-    return Format({"re:": encoding}, ignored)
+    pattern = "|".join(fnmatch.translate(form.format(glob)) for glob in globs for form in forms)
+    return Format({"re:": encoding}, [f"re:{pattern}"] if globs else [])
 
 
 _SCALE, _INPUT = ("weight_scale",), ("input_scale",)

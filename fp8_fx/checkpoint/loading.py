@@ -14,7 +14,7 @@ from fp8_fx import torch_internals
 from fp8_fx.backend.compiled import forget
 from fp8_fx.catalog import Catalog, Place
 from fp8_fx.checkpoint import names
-from fp8_fx.checkpoint.files import Entry, read_headers
+from fp8_fx.checkpoint.files import Entry, reading
 from fp8_fx.checkpoint.formats import Format, read_format
 from fp8_fx.checkpoint.planning import Plan, Step
 from fp8_fx.checkpoint.policy import Policy
@@ -35,8 +35,8 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     It follows the recipe from `configure`. All ranks of a sharded model must call it.
     """
     path = Path(path).expanduser()
-    entries, metadata = read_headers(path)
-    fill(model, entries, read_format(path if path.is_dir() else path.parent, metadata))
+    with reading(path) as (entries, metadata):
+        fill(model, entries, read_format(path if path.is_dir() else path.parent, metadata))
     return model
 
 

@@ -187,6 +187,10 @@ class Plan:
             if stored:
                 self.notes["dequantizes these, which it cannot run quantized"].append(name)
             return None
+        if self.format and not stored and self.catalog.decide(tensor, [place]).selected:
+            aliases = names.aliases(self.catalog, place, weight.parts[0].entry)
+            if self.format.quantizes(aliases):
+                self.notes["finds these unquantized, against the config"].append(name)
         setting = self.policy.setting(place, tensor, stored.setting if stored else None)
         if setting is None:
             return None

@@ -1,6 +1,9 @@
 """Build a transformers model from its folder, without ever holding its unquantized weights."""
 
+import contextlib
 import dataclasses
+import importlib.util
+import math
 import os
 import re
 import tempfile
@@ -32,32 +35,36 @@ def from_pretrained(
     A quantized checkpoint's settings hold except where `recipe` has a key. `weight_only` leaves
     activations unquantized. `dummy` reads only the config, and makes up the weights.
     """
-    try:
-        import transformers
-    except ImportError as error:
-        raise ImportError('from_pretrained needs: pip install "fp8_fx[transformers]"') from error
-
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError('from_pretrained needs transformers: pip install "fp8_fx[transformers]"')
+    if device is not None and torch.device(device).type == "meta":
+        raise ValueError("The meta device holds no weights. To read none, pass dummy=True.")
     folder = _folder(path_or_hub_id, with_weights=not dummy)
-    entries, metadata = ({}, {}) if dummy else files.read_headers(folder)
-    format, config = read_format(folder, metadata), _config(folder)
-    if dtype in (None, "auto"):
-        floats = [each for each in entries.values() if each.dtype in FLOATS]
-        largest = max(floats, key=lambda each: torch.Size(each.shape).numel(), default=None)
-        dtype = config.dtype or (largest.dtype if largest else torch.float32)
-    chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if chosen not in FLOATS:
-        raise ValueError(f"dtype must be one of {FLOATS}, not {dtype!r}.")
-    model = _on_meta(config, chosen)
-    generation = files.read_json(folder / files.GENERATION_CONFIG)
-    if generation and model.can_generate():
-        model.generation_config = transformers.GenerationConfig.from_dict(generation)
-    model.name_or_path = model.config.name_or_path = str(path_or_hub_id)
-    named = catalog.attach(model.eval(), recipe)
-    if dummy:
-        entries = random_entries(named, format)
-        format = format and dataclasses.replace(format, ours=True)
-    fill(model, entries, format, weight_only, dummy, device)
+    nothing: Any = contextlib.nullcontext(({}, {}))
+    with nothing if dummy else files.reading(folder) as (entries, metadata):
+        format, config = read_format(folder, metadata), _config(folder)
+        model = _on_meta(config, _dtype(dtype, config, entries))
+        generation = files.read_json(folder / files.GENERATION_CONFIG)
+        if generation and model.can_generate():
+            model.generation_config = type(model.generation_config).from_dict(generation)
+        model.name_or_path = model.config.name_or_path = str(path_or_hub_id)
+        named = catalog.attach(model.eval(), recipe)
+        if dummy:
+            entries = random_entries(named, format)
+            format = format and dataclasses.replace(format, ours=True)
+        fill(model, entries, format, weight_only, dummy, device)
     return model
+
+
+def _dtype(asked: Any, config: Any, entries: Mapping[str, files.Entry]) -> torch.dtype:
+    if asked in (None, "auto"):
+        floats = [each for each in entries.values() if each.dtype in FLOATS]
+        largest = max(floats, key=lambda each: math.prod(each.shape), default=None)
+        asked = config.dtype or (largest.dtype if largest else torch.float32)
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if dtype not in FLOATS:
+        raise ValueError(f"dtype must be one of {FLOATS}, not {asked!r}.")
+    return dtype
 
 
 def _folder(path_or_hub_id: str | os.PathLike[str], with_weights: bool) -> Path:
@@ -83,10 +90,9 @@ def _config(folder: Path) -> Any:
 
     if not (folder / files.CONFIG).exists():
         raise FileNotFoundError(f"{folder} has no {files.CONFIG}. fp8_fx.load needs none.")
+    fields = _plain(files.read_json(folder / files.CONFIG))
     with tempfile.TemporaryDirectory() as scratch:
-        files.write_json(
-            Path(scratch, files.CONFIG), _plain(files.read_json(folder / files.CONFIG))
-        )
+        files.write_json(Path(scratch, files.CONFIG), fields)
         return transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
 
 
@@ -121,7 +127,6 @@ def _widen(model: nn.Module, patterns: list[str]) -> None:
     named = catalog.Catalog({"": model})
     for name, place in names.places_of(named).items():
         tensor = names.tensor_at(named, place)
-        if tensor.is_floating_point() and any(
-            re.search(p.replace("*", ".*"), name) for p in patterns
-        ):
+        listed = any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+        if listed and tensor.is_floating_point():
             tensor.data = tensor.data.float()

@@ -4,8 +4,9 @@ import copy
 import json
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 from torch import Tensor, nn
@@ -15,8 +16,12 @@ from fp8_fx.catalog import Catalog, join
 from fp8_fx.checkpoint import files, huggingface, names
 from fp8_fx.checkpoint.compressed import Compressed, any_expert
 from fp8_fx.checkpoint.formats import FORMAT_VERSION, OURS
+from fp8_fx.schemes import SCHEMES
 from fp8_fx.sharding import is_sharded
+from fp8_fx.weights.convert import ADDED_BIAS
 from fp8_fx.weights.tensor import FP8Weight
+
+Part = TypeVar("Part")
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -72,27 +77,38 @@ def _compress(catalog: Catalog) -> tuple[Compressed, dict[str, Any] | None]:
         if id(tensor) in written:
             continue
         written.add(id(tensor))
-        parts = {}
-        for expert, group in enumerate(source.groups):
-            start = 0
-            for entry in group:
-                stop = start + entry.shape[0] if source.per_expert else 0
-                parts[entry.name], start = (expert, start, stop), stop
-        if not isinstance(tensor, FP8Weight):
-            for key, (expert, start, stop) in parts.items():
-                compressed.tensors[key] = tensor[expert, start:stop] if stop else tensor
-            continue
-        packed = tensor.packed
-        matrices = {
-            key: packed.expert(expert).channels(start, stop) if stop else packed
-            for key, (expert, start, stop) in parts.items()
-        }
-        compressed.add(place.layer, matrices, tensor.setting, targets)
-        if not (source.per_expert or isinstance(catalog.modules[place.path], nn.Linear)):
-            compressed.notes["cannot read these, which are no nn.Linear"].append(place.layer)
-        elif name in tied:
-            compressed.notes["may use the embedding in place of these"].append(place.layer)
+        if isinstance(tensor, FP8Weight):
+            parts = _split(tensor.packed, source, lambda p, e, a, b: p.expert(e).channels(a, b))
+            compressed.add(place.layer, parts, tensor.setting, targets)
+            if caveat := _caveat(catalog.modules[place.path], tensor, source, name in tied):
+                compressed.notes[caveat].append(place.layer)
+        else:
+            compressed.tensors |= _split(tensor, source, lambda t, e, a, b: t[e, a:b])
     return compressed, compressed.config(ignored)
+
+
+def _split(
+    whole: Part, source: names.Source, cut: Callable[[Part, int, int, int], Part]
+) -> dict[str, Part]:
+    """A tensor by its names on disk. `cut` takes a range of one expert's outputs."""
+    if not source.per_expert:
+        return {source.entries[0].name: whole}
+    parts = {}
+    for expert, group in enumerate(source.groups):
+        start = 0
+        for entry in group:
+            parts[entry.name] = cut(whole, expert, start, start + entry.shape[0])
+            start += entry.shape[0]
+    return parts
+
+
+def _caveat(module: nn.Module, weight: FP8Weight, source: names.Source, tied: bool) -> str | None:
+    """What other readers do with a weight, where that is not what we do."""
+    if source.per_expert and SCHEMES[weight.setting.scheme].bits == 4:
+        return "may drop the global scales of these NVFP4 experts, as transformers 5.27 does"
+    if not (source.per_expert or isinstance(module, nn.Linear)):
+        return "cannot read these, which are no nn.Linear"
+    return "may use the embedding in place of these" if tied else None
 
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -113,12 +129,8 @@ def _configs(
     if huggingface.is_pretrained(model):
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
-        biases = {
-            join(path, "bias")
-            for path, module in model.named_modules()
-            if isinstance(module, nn.Linear) and module.bias is not None
-            if isinstance(module.weight, FP8Weight)
-        }
+        named = model.named_modules()
+        biases = {join(path, "bias") for path, each in named if getattr(each, ADDED_BIAS, False)}
         if biases and (undeclared := huggingface.declare_biases(model, config, biases)):
             note = "drop these biases, because no switch of the config adds exactly them"
             compressed.notes[note] = sorted(undeclared)

@@ -55,8 +55,9 @@ def test_round_trip(build, scheme, tmp_path):
     if scheme == "tensorwise":
         for name in settings(model):
             model.get_parameter(name).set_input_scale(torch.rand(1))
-    only_ours = pytest.warns(UserWarning, match="no nn.Linear")
-    with contextlib.nullcontext() if build is tiny.deepseek else only_ours:
+    caveat = "NVFP4 experts" if build is tiny.deepseek else "no nn.Linear"
+    is_portable = build is tiny.deepseek and "nvfp4" not in scheme
+    with contextlib.nullcontext() if is_portable else pytest.warns(UserWarning, match=caveat):
         fp8_fx.save(model, tmp_path)
     assert bits(fp8_fx.from_pretrained(tmp_path)) == bits(model)
 
@@ -168,8 +169,9 @@ def test_experts_share_the_largest_input_scale(tmp_path):
         number = torch.tensor(1.0 + int(name.split(".")[-3]))
         tensors[name], tensors[f"{name}_scale"] = codes(*tensors[name].shape), number / 1024
         tensors[name.replace("weight", "input_scale")] = number
+    quantization = PER_TENSOR | {"exclude_modules": ["*.self_attn*"]}
     with pytest.warns(UserWarning, match=f"largest of their input scales: '{EXPERTS}"):
-        model = fp8_fx.from_pretrained(write(tmp_path, tensors, PER_TENSOR, **config))
+        model = fp8_fx.from_pretrained(write(tmp_path, tensors, quantization, **config))
     weight = model.get_parameter(f"{EXPERTS}.gate_up_proj")
     assert weight.input_scale == 4
     assert (weight.scale[:, 0, 0] * 1024).tolist() == [1, 2, 3, 4]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fp8_fx
+from fp8_fx.checkpoint import loading
 from fp8_fx.schemes import Setting
 from tests.checkpoint.helpers import BLOCKS, E4M3, PER_TENSOR, bits, codes, spread, write
 from tests.helpers import Layer, assert_matches, compiled, dynamo_graphs, fp8_calls, mlp
@@ -215,6 +216,17 @@ def test_a_compiled_model_follows_a_reload_in_place(recipe, tmp_path):
         fp8_fx.load(fast, write(tmp_path, other.state_dict()))
     assert_matches(fast(x), fp8_fx.quantize_(other, {"*": "blockwise"})(x))
     assert model[0].weight is weight and dynamo_graphs() == graphs and fp8_calls(fast)
+
+
+def test_a_save_during_a_load_does_not_mix_two_checkpoints(tmp_path, monkeypatch):
+    def save_then_fill(*arguments):
+        fp8_fx.save(fp8_fx.quantize_(mlp(32, 16)), tmp_path)
+        fill(*arguments)
+
+    first, fill = fp8_fx.quantize_(mlp(32, 16)), loading.fill
+    fp8_fx.save(first, tmp_path)
+    monkeypatch.setattr(loading, "fill", save_then_fill)
+    assert bits(fp8_fx.load(mlp(32, 16), tmp_path)) == bits(first)
 
 
 def test_post_load_weights_sees_the_loaded_weights_each_time(tmp_path):

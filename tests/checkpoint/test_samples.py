@@ -126,11 +126,14 @@ def test_another_activation_scheme_keeps_the_codes():
 
 
 def test_compiling_leaves_alone_what_the_checkpoint_did(tmp_path):
-    def spare(tensors, config):
+    def spare(tensors, config, *ignored):
+        config["quantization_config"]["ignore"] += ignored
         del tensors[f"{K_PROJ}.weight_scale"]
         tensors[f"{K_PROJ}.weight"] = torch.randn(128, 128)
 
-    folder = edited("ct_fp8_dynamic", tmp_path, spare)
+    with pytest.warns(UserWarning, match=f"unquantized, against the config: '{K_PROJ}"):
+        fp8_fx.from_pretrained(edited("ct_fp8_dynamic", tmp_path, spare))
+    folder = edited("ct_fp8_dynamic", tmp_path, lambda *both: spare(*both, K_PROJ))
     attention = fp8_fx.from_pretrained(folder).model.layers[0].self_attn
     both = compiled(lambda x: (attention.q_proj(x), attention.k_proj(x)))
     x = torch.randn(2, 128, dtype=torch.bfloat16)

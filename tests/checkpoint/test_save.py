@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 
 import pytest
 import safetensors.torch
@@ -157,7 +158,7 @@ def test_biases_that_no_switch_covers_are_named_and_restored(tmp_path):
     assert bits(again) == bits(model) and again.config.mlp_bias
 
 
-@pytest.mark.parametrize("restored", [True])
+@pytest.mark.parametrize("restored", [False, True])
 def test_loading_the_original_clears_a_bias_from_calibration(restored, tmp_path):
     model, x = nn.Linear(32, 16, bias=False), torch.randn(64, 32) + 1
     write(tmp_path, model.state_dict())
@@ -200,7 +201,7 @@ def test_transformers_reads_a_mixed_recipe(tmp_path):
 
 
 def test_dynamic_nvfp4_is_weight_only_to_other_readers(tmp_path):
-    with pytest.warns(UserWarning, match="leave the activations of these unquantized"):
+    with pytest.warns(UserWarning, match="run these weight-only"):
         fp8_fx.save(fp8_fx.quantize_(tiny.llama(), {"*": "nvfp4"}), tmp_path)
     assert schemes_in(fp8_fx.from_pretrained(tmp_path)) == {"nvfp4"}
 
@@ -209,6 +210,16 @@ def test_transformers_reads_stacked_experts(tmp_path):
     model = fp8_fx.quantize_(tiny.mixtral(), {"*": "weight_only"})
     fp8_fx.save(model, tmp_path)
     assert distance(logits(read_by_transformers(tmp_path)), logits(model)) < 1e-5
+
+
+def test_a_model_of_ones_own_needs_no_transformers(tmp_path, monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    model = fp8_fx.quantize_(mlp(16, 16))
+    fp8_fx.save(model, tmp_path)
+    assert bits(fp8_fx.load(mlp(16, 16), tmp_path)) == bits(model)
+    with pytest.raises(ImportError, match="pip install"):
+        fp8_fx.from_pretrained(tmp_path)
 
 
 @pytest.mark.accuracy
