@@ -160,9 +160,8 @@ class Plan:
     def _stored(self, entry: Entry, place: Place, tensor: Tensor) -> Stored:
         stored = Stored(entry)
         if tensor.is_floating_point() and entry.dtype != tensor.dtype and entry.dtype.itemsize == 1:
-            encoding = self.format and self.format.encoding(
-                names.aliases(self.catalog, place, entry)
-            )
+            aliases = names.aliases(self.catalog, place, entry)
+            encoding = self.format and self.format.encoding(aliases)
             if not (self.format and encoding):
                 raise ValueError(f"{entry} is quantized, and no quantization config covers it.")
             slices = names.fused_heights(self.catalog, place, entry)
@@ -213,9 +212,8 @@ class Plan:
 def _can_be_quantized(tensor: Tensor) -> bool:
     shard = local(tensor)
     is_plain = type(shard) in (Tensor, nn.Parameter) and isinstance(tensor, nn.Parameter)
-    return isinstance(shard, FP8Weight) or (
-        is_plain and shard.dtype in FLOATS and shard.numel() > 0
-    )
+    has_floats = shard.dtype in FLOATS and shard.numel() > 0
+    return isinstance(shard, FP8Weight) or (is_plain and has_floats)
 
 
 def _same(one: Weight, other: Weight) -> bool:

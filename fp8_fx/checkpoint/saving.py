@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,12 +15,13 @@ from fp8_fx.catalog import Catalog, join
 from fp8_fx.checkpoint import files, huggingface, names
 from fp8_fx.checkpoint.compressed import Compressed, any_expert
 from fp8_fx.checkpoint.formats import FORMAT_VERSION, OURS
+from fp8_fx.problem import Packed
 from fp8_fx.schemes import SCHEMES
 from fp8_fx.sharding import is_sharded
 from fp8_fx.weights.convert import ADDED_BIAS
 from fp8_fx.weights.tensor import FP8Weight
 
-Part = TypeVar("Part")
+Part = TypeVar("Part", Tensor, Packed)
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -68,6 +68,7 @@ def _compress(catalog: Catalog) -> tuple[Compressed, dict[str, Any] | None]:
     linears, tied = dict(catalog.linears()), huggingface.tied_names(model)
     sources, compressed = names.sources_to_write(model, tensors), Compressed()
     ignored, written = list[str](), set[int]()
+    # A shared tensor is written once, under the name that the others follow.
     for name in sorted(tensors, key=lambda name: name in tied):
         tensor, source, place = tensors[name], sources[name], places[name]
         quantized = isinstance(tensor, FP8Weight)
@@ -78,27 +79,27 @@ def _compress(catalog: Catalog) -> tuple[Compressed, dict[str, Any] | None]:
             continue
         written.add(id(tensor))
         if isinstance(tensor, FP8Weight):
-            parts = _split(tensor.packed, source, lambda p, e, a, b: p.expert(e).channels(a, b))
-            compressed.add(place.layer, parts, tensor.setting, targets)
+            compressed.add(place.layer, _split(tensor.packed, source), tensor.setting, targets)
             if caveat := _caveat(catalog.modules[place.path], tensor, source, name in tied):
                 compressed.notes[caveat].append(place.layer)
         else:
-            compressed.tensors |= _split(tensor, source, lambda t, e, a, b: t[e, a:b])
+            compressed.tensors |= _split(tensor, source)
     return compressed, compressed.config(ignored)
 
 
-def _split(
-    whole: Part, source: names.Source, cut: Callable[[Part, int, int, int], Part]
-) -> dict[str, Part]:
-    """A tensor by its names on disk. `cut` takes a range of one expert's outputs."""
+def _split(whole: Part, source: names.Source) -> dict[str, Part]:
+    """A tensor's parts, by their names on disk."""
     if not source.per_expert:
         return {source.entries[0].name: whole}
     parts = {}
     for expert, group in enumerate(source.groups):
-        start = 0
+        stop = 0
         for entry in group:
-            parts[entry.name] = cut(whole, expert, start, start + entry.shape[0])
-            start += entry.shape[0]
+            start, stop = stop, stop + entry.shape[0]
+            if isinstance(whole, Packed):
+                parts[entry.name] = whole.expert(expert).channels(start, stop)
+            else:
+                parts[entry.name] = whole[expert, start:stop]
     return parts
 
 
@@ -148,8 +149,6 @@ def _configs(
 def _earlier_files(folder: Path) -> list[Path]:
     """Those that would tell other readers of different weights."""
     index = folder / files.INDEX
-    shards = files.shards_in(index) if index.exists() else []
-    shards = [
-        each for each in shards if each.suffix == ".safetensors" and each.name != files.WEIGHTS
-    ]
+    listed = set(files.shards_in(index) if index.exists() else ()) - {folder / files.WEIGHTS}
+    shards = [each for each in listed if each.suffix == ".safetensors"]
     return [folder / files.MODELOPT_CONFIG, index, *shards]

@@ -71,6 +71,12 @@ def test_experts_are_saved_under_their_published_names(tmp_path):
     assert "model.layers.0.block_sparse_moe.experts.3.w3.weight_scale" in saved
 
 
+def test_unquantized_experts_round_trip(tmp_path):
+    model = fp8_fx.quantize_(tiny.mixtral(), {"*.experts": None})
+    fp8_fx.save(model, tmp_path)
+    assert bits(fp8_fx.from_pretrained(tmp_path)) == bits(model)
+
+
 def test_a_quantized_head_leaves_its_embedding_alone(tmp_path):
     model = tied_llama()
     model.save_pretrained(tmp_path / "original")
