@@ -70,6 +70,8 @@ class Fused:
         self.widths = problem.output_widths
         self.build = build_for(problem, card, tile)
         self.options = _options(self.build, num_warps=tile.warps, num_stages=tile.stages)
+        if self.build.block and 0 < card.capability < 90:
+            self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.
         self.columns = count_tiles(1, self.widths, 1, tile.channels) * tile.split_k
         self.as_bytes = self.build.fnuz or not card.has_fp8
         self.weight_only = not problem.scheme.quantizes_input

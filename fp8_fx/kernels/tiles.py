@@ -41,18 +41,24 @@ def decodes(problem: Problem, card: Card) -> bool:
     return not problem.scheme.quantizes_input or (problem.scheme.bits == 4 and not card.has_fp4)
 
 
+def _wide_input(problem: Problem) -> bool:
+    return problem.input_dtype.itemsize == 4 and not problem.scheme.quantizes_input
+
+
 def candidate_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Tiles worth timing. The first is the default."""
     if problem.experts:
         return _expert_tiles(problem, card)
-    wide_input = problem.input_dtype.itemsize == 4 and not problem.scheme.quantizes_input
     if problem.scheme.bits == 4 and not decodes(problem, card):
         tiles = _block_scaled_tiles(problem, card)
     elif problem.tokens > FEW_TOKENS and not decodes(problem, card):
         tiles = _upright_tiles(problem, card)
-    elif problem.tokens > FEW_TOKENS and not wide_input:
+    elif problem.tokens > FEW_TOKENS and not _wide_input(problem):
         # Codes are decoded in registers, so they stay the left operand.
-        tiles = [Tile(128, 64 if problem.gated else 128, 64, 8, 4, swap=True, tma=True)]
+        # Older MMAs keep the input there too.
+        crowded = problem.gated and problem.scheme.bits == 4 and card.capability < 90
+        tokens, channels = 64 if crowded else 128, 64 if problem.gated else 128
+        tiles = [Tile(tokens, channels, 64, 8, 4, swap=True, tma=True)]
     else:
         tiles = _few_token_tiles(problem, card)
     return list(dict.fromkeys(_fit(tile, problem, card) for tile in tiles))
@@ -79,7 +85,8 @@ def _expert_tiles(problem: Problem, card: Card) -> list[Tile]:
 def _block_scaled_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Block-scaled MMAs need 128 rows on sm_100."""
     if problem.tokens > FEW_TOKENS:
-        return [Tile(128, 64 if problem.gated else 128, 256, 8, 4, tma=True)]
+        narrow = problem.gated or any(width % 16 for width in problem.widths)
+        return [Tile(128, 64 if narrow else 128, 256, 8, 4, tma=True)]
     tile = Tile(max(problem.tokens, 16), 128, 256, 8, 5, swap=True)
     count = count_tiles(1, problem.output_widths, 1, tile.channels)
     return [replace(tile, split_k=n) for n in (*_splits(problem, card, count)[:1], 1)]
@@ -94,7 +101,9 @@ def _splits(problem: Problem, card: Card, count: int) -> list[int]:
 def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Reading the weight is the limit, so every processor should have many loads in flight."""
     quantizes, scheme = not decodes(problem, card), problem.scheme
-    tokens = min(max(problem.tokens, 16), FEW_TOKENS)
+    # Products of fp32 run without tensor cores, and a block's has a second accumulator.
+    most = 32 if _wide_input(problem) and scheme.block else FEW_TOKENS
+    tokens = min(max(problem.tokens, 16), most)
     count = count_tiles(problem.tokens, problem.output_widths, tokens, 64)
     # A second wave would leave most processors idle, so the programs share them instead.
     room = card.shared_memory // math.ceil(count / card.processors)
@@ -103,7 +112,9 @@ def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     step = 256 if long and 4 * 256 * row_bytes <= room else 128
     # A step of blockwise cannot be longer than a block, so it has more of them in flight.
     stages = int(min(max(room // (step * row_bytes), 3), 8 if quantizes and scheme.block else 5))
-    crowded = problem.gated and scheme.block_rows > 1 and tokens == FEW_TOKENS
+    crowded = problem.gated and scheme.block and tokens == FEW_TOKENS
+    if crowded and card.capability not in range(90, 120):  # Operands are in registers too.
+        step = 64
     tile = Tile(tokens, 64, step, 8 if crowded else 4, stages, swap=True, tma=tokens == FEW_TOKENS)
 
     splits = _splits(problem, card, count)
@@ -159,7 +170,7 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
 
 def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
     """Drop what the card or the shape cannot do, and keep the pipeline within shared memory."""
-    scheme, quantizes = problem.scheme, problem.scheme.quantizes_input
+    scheme = problem.scheme
     aligned = problem.depth * scheme.bits // 8 % 16 == 0
     # On sm_120, Triton 3.6 makes each TMA load spill to local memory.
     tma = tile.tma and card.capability in range(90, 120) and aligned
@@ -169,7 +180,7 @@ def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
     room = card.shared_memory - 1024 - (staging if tile.persistent and tma else 0)
     step = min(tile.step, max(1 << (problem.depth - 1).bit_length(), 32))
     # Unaligned rows and fp32 products pass through registers.
-    if not aligned or (not quantizes and problem.input_dtype.itemsize == 4):
+    if not aligned or _wide_input(problem):
         step = min(step, 32)
     if scheme.block_rows > 1:  # A step has one block scale.
         step = min(step, scheme.block)

@@ -100,7 +100,7 @@ def facts(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", cubin.name]
         code = subprocess.check_output(command, text=True)
     return found | {
-        "mma": sorted(set(re.findall(r"\b\w*MMA[\w.]*", code))),
+        "mma": sorted(set(re.findall(r"\b[A-Z]+MMA[\w.]*", code))),
         "spilled": len(re.findall(r"\b(STL|LDL)\b", code)),
         "registers": int(re.search(r"REG:(\d+)", code)[1]),
         "tma": "UTMALDG" in code,

@@ -66,7 +66,8 @@ def check_product(arch, case, kernels):
     names, scheme = [kernel["name"] for kernel in kernels], SCHEME_OF[case]
     assert names == ["fp8_quantize"] * (case == "split") + ["fp8_linear"]
     product = kernels[-1]
-    assert product["mma"], (arch, case)
+    fp32_product = "ragged" in case and not scheme.quantizes_input
+    assert product["mma"] or fp32_product, (arch, case)
     wanted = (FP4_INSTRUCTION if scheme.bits == 4 else FP8_INSTRUCTION).get(arch)
     if wanted and scheme.quantizes_input:
         matches = str.startswith if arch.startswith("sm_") else str.endswith
