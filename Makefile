@@ -17,8 +17,9 @@ test: $(VENV)/installed-dev
 
 test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
-		-k "not (gfx or sm_80 or sm_86 or second_process or triton_is_absent)" \
-		tests/backend tests/kernels tests/test_ops.py tests/test_torch_internals.py $(ARGS)
+		-k "not (others or second_process or triton_is_absent or (candidate and many))" \
+		tests/backend/test_compile.py tests/kernels tests/distributed/test_sharding.py \
+		tests/passes/test_experts.py tests/test_ops.py tests/test_torch_internals.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks import table
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +28,8 @@ def test_a_wheel_holds_every_module_and_the_entry_point(tmp_path):
     python("-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", source)
 
     def modules(folder):
-        return {file.relative_to(folder) for file in (folder / "fp8_fx").rglob("*.py")}
+        files = [*(folder / "fp8_fx").rglob("*.py"), *(folder / "fp8_fx").rglob("templates/*")]
+        return {file.relative_to(folder) for file in files}
 
     assert modules(tmp_path / "site") == modules(ROOT)
     script = "import torch; print(torch._dynamo.lookup_backend('fp8_fx').__code__.co_filename)"
@@ -38,6 +41,23 @@ def test_the_small_demo():
     output = python("examples/demo.py", "--small")
     assert "Layers: 8 in FP8, 1 left alone" in output
     assert 0 < float(output.rpartition("original: ")[2].split()[0]) < 0.01
+
+
+@pytest.mark.slow
+def test_the_torchrun_example():
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    loopback = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    output = python(*launcher, *loopback, "examples/tensor_parallel.py", env=environment)
+    assert "Layers: 3 in FP8" in output and "rms_norm" in output
+    assert 0 < float(output.rpartition(": ")[2]) < 0.05
 
 
 def test_the_gpu_check_survives_a_dry_run(tmp_path):

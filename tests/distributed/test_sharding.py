@@ -20,16 +20,8 @@ from transformers import AutoModelForCausalLM
 import fp8_fx
 from fp8_fx import ops
 from fp8_fx.schemes import SCHEMES
-from tests.distributed.ranks import Ranks
 from tests.helpers import Layer, assert_matches, compiled, fp8_calls, fp8_linear, mlp, schemes
 from tests.models import tiny
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pair = Ranks(tmp_path_factory.mktemp("ranks"))
-    yield pair
-    pair.stop()
 
 
 def block_forward(m, x):

@@ -15,7 +15,6 @@ import fp8_fx
 from fp8_fx.schemes import SCHEMES
 from fp8_fx.sharding import local
 from tests.checkpoint.helpers import BLOCKS, E4M3, logits, write
-from tests.distributed.ranks import Ranks
 from tests.helpers import assert_matches, compiled, fp8_calls, mlp
 from tests.models import tiny
 
@@ -132,23 +131,22 @@ def transformers_plans_and_experts(mesh, folder):
     assert local(experts.down_proj).codes.shape[0] == 2
 
 
-def every_check(mesh, folder):
-    warnings.filterwarnings("error", "fp8_fx")
-    for check in (
+def without_warnings(mesh, check, folder):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fp8_fx")
+        check(mesh, folder)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
         each_rank_reads_its_slice,
         a_row_parallel_bias_is_added_once,
         a_cut_block_is_exact_or_refused,
         an_unquantized_checkpoint_is_quantized_by_shard,
         fsdp_gets_dequantized_weights,
         transformers_plans_and_experts,
-    ):
-        check(mesh, folder)
-
-
-def test_two_ranks(tmp_path):
-    """One test, so that only one worker pays for starting the processes."""
-    ranks = Ranks(tmp_path)
-    try:
-        ranks.run(every_check, tmp_path / "checkpoints")
-    finally:
-        ranks.stop()
+    ],
+)
+def test_on_two_ranks(ranks, check, tmp_path):
+    ranks.run(without_warnings, check, tmp_path)
