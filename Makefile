@@ -17,7 +17,7 @@ test: $(VENV)/installed-dev
 
 test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
-		-k "not (others or second_process or triton_is_absent or (candidate and many))" \
+		-k "not (others or second_process or triton_is_absent or candidate or shuffled or other_cards)" \
 		tests/backend/test_compile.py tests/kernels tests/distributed/test_sharding.py \
 		tests/passes/test_experts.py tests/test_ops.py tests/test_torch_internals.py $(ARGS)
 

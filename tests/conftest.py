@@ -11,6 +11,7 @@ if not HAS_GPU:  # Triton reads this on import.
     interpreter.correct()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
 def pytest_collection_modifyitems(items):

@@ -74,7 +74,8 @@ def _exact_input(problem: Problem, tokens: int, dice: _Dice) -> tuple[Tensor, Te
 
 def _exact_weight(problem: Problem, stack: list[int], width: int, dice: _Dice) -> Packed:
     scheme, depth = problem.scheme, problem.depth
-    scale = dice.uniform(1, 2, *stack, width, 1) / math.sqrt(depth)
+    # Scales of few bits keep the reference exact where the user has turned TF32 on.
+    scale = dice.whole(8, 15, *stack, width, 1).float() / 2 ** (3 + depth.bit_length() // 2)
     if scheme.bits == 4:
         codes = dice.whole(0, 255, *stack, width, depth // 2, dtype=E2M1_PAIRS)
         blocks = dice.whole(1, 4, *stack, width, scheme.blocks_in(depth)) / 8
@@ -83,7 +84,7 @@ def _exact_weight(problem: Problem, stack: list[int], width: int, dice: _Dice) -
     if not scheme.block:
         return Packed(codes, scale)
     rows = width if problem.blocks_by_row else -(-width // scheme.block_rows)
-    return Packed(codes, scale, dice.uniform(0.25, 1, *stack, rows, scheme.blocks_in(depth)))
+    return Packed(codes, scale, dice.whole(2, 8, *stack, rows, scheme.blocks_in(depth)).float() / 8)
 
 
 def mismatch(problem: Problem, operands: Operands, runner: Runner) -> str | None:

@@ -72,7 +72,8 @@ def _expert_tiles(problem: Problem, card: Card) -> list[Tile]:
     widths = tuple(width * reached for width in problem.widths)
     tiles = candidate_tiles(replace(problem, tokens=tokens, widths=widths, experts=0), card)
     if any(problem.biases):  # Each token looks up its own, which needs the widest tile's registers.
-        tiles = [tile for tile in tiles if tile.channels * (2 if problem.gated else 1) <= 128]
+        widest = 64 if problem.gated else 128
+        tiles = [tile for tile in tiles if tile.channels <= widest] or tiles
     # Tokens without an order have a tile each, which one program for each serves best.
     return list(
         dict.fromkeys(

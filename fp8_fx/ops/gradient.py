@@ -86,9 +86,10 @@ def _bias_gradient(grad: Tensor, owners: Tensor | None, experts: int) -> Tensor:
 
 
 # Which tokens an expert has depends on values, so these two are opaque to tracing.
+_READS_ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
-@torch.library.custom_op("fp8_fx::through_experts", mutates_args=())
+@torch.library.custom_op("fp8_fx::through_experts", mutates_args=(), tags=_READS_ON_HOST)
 def _through_experts(
     grad: Tensor, weight: Tensor, ends: Tensor | None, owners: Tensor | None
 ) -> Tensor:
@@ -98,7 +99,7 @@ def _through_experts(
     return result
 
 
-@torch.library.custom_op("fp8_fx::into_experts", mutates_args=())
+@torch.library.custom_op("fp8_fx::into_experts", mutates_args=(), tags=_READS_ON_HOST)
 def _into_experts(
     grad: Tensor, x: Tensor, ends: Tensor | None, owners: Tensor | None, experts: int
 ) -> Tensor:

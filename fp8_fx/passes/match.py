@@ -140,8 +140,10 @@ def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Mat
         return Reason("the graph may write to this weight", "Update it outside the compiled code.")
     if bias is not None and not nodes.same_sizes(example(bias).shape, [window.stop - window.start]):
         return Reason("the addend is not a bias vector", "Add it after the product.")
-    if owners is not None and nodes.storage_of(owners) in written:
-        return Reason("the graph writes to the experts' numbers", "Change a copy of them instead.")
+    picked = [each for each in node.all_input_nodes if each is not x]
+    if owners is not None and any(nodes.storage_of(each) in written for each in (owners, *picked)):
+        why = "the graph writes to the picked experts or to their numbers"
+        return Reason(why, "Use them as they are.")
     return Match(node, product, source, window)
 
 

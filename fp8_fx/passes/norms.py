@@ -95,8 +95,8 @@ def _next(node: fx.Node | None, *names: str) -> fx.Node | None:
 
 
 def _norm_of(source: fx.Node) -> Norm | None:
-    for user in source.users:
-        if name_of(user) == "rms_norm" and user.args[0] is source:
+    for user in [each for each in source.users if each.args[:1] == (source,)]:
+        if name_of(user) == "rms_norm":
             eps = argument(user, 3, "eps")
             if len(argument(user, 1, "normalized_shape")) == 1:
                 eps = torch.finfo(torch.float32).eps if eps is None else eps

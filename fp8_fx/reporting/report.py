@@ -35,7 +35,7 @@ _UNSEEN = Reason(
 class Report:
     layers: dict[str, Layer]
     graphs: list[Graph]
-    graph_breaks: list[GraphBreak]
+    graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
     output_error: OutputError | None = None
     _module: str = ""
     _step: str | None = None

@@ -63,9 +63,12 @@ class FP8Weight(Tensor):
     def is_whole(self) -> bool:
         return self.shape == oriented(self.packed.shape, self.transposed) and self.is_contiguous()
 
-    def set_input_scale(self, scale: Tensor) -> None:
-        """In place if there is one, so that CUDA graphs see it."""
+    def set_input_scale(self, scale: Tensor | None) -> None:
+        """In place if there is one, so that CUDA graphs see it. None makes the scale dynamic."""
         FP8Weight.rescalings += 1
+        if scale is None:
+            self.input_scale = None
+            return
         if self.input_scale is None:
             with torch.inference_mode(False):
                 self.input_scale = self.scale.new_empty(1)
@@ -210,7 +213,8 @@ def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False)
     if not (isinstance(target, FP8Weight) and target.is_whole):
         return NotImplemented
     if isinstance(source, FP8Weight):
-        if source.input_scale is not None and source.setting.storage == target.setting.storage:
+        static = source.input_scale is not None or target.input_scale is not None
+        if static and source.setting.scheme == target.setting.scheme:
             target.set_input_scale(source.input_scale)
         if source.is_whole and _storage_of(source) == _storage_of(target):
             write(target.packed, source.packed)

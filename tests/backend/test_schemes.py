@@ -131,6 +131,10 @@ def test_siblings_share_a_launch_only_while_their_static_scales_agree():
             static = layer.weight.input_scale
             assert_matches(y, fp8_linear(x, weight, layer.bias, "tensorwise", static))
         assert b.weight.input_scale == scale and len(fp8_calls(fast)) == launches
+    dynamic, _ = converted("tensorwise")
+    b.load_state_dict(dynamic.state_dict())
+    assert b.weight.input_scale is None
+    assert_matches(fast(x)[1], dynamic(x))
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,14 @@ import torch
 import triton
 
 import fp8_fx
-from fp8_fx import cards, ops, reference
+from fp8_fx import cards, reference
 from fp8_fx.backend import verdicts
 from fp8_fx.cards import H100
 from fp8_fx.choice import select, store
 from fp8_fx.kernels import scaled_mm
 from fp8_fx.kernels.launch import Fused
 from fp8_fx.kernels.tiles import candidate_tiles
+from fp8_fx.ops import dispatch
 from fp8_fx.problem import Problem, bucket
 from tests.helpers import assert_matches, compiled, mlp, schemes, simulate
 
@@ -136,11 +137,11 @@ def test_a_token_count_that_cublas_refuses_goes_to_triton(monkeypatch):
 
 @torch.no_grad()
 def test_two_hundred_lengths_need_few_choices(monkeypatch):
-    monkeypatch.setattr(ops, "choices", {})
+    monkeypatch.setattr(dispatch, "choices", {})
     fast = compiled(mlp(32, 16), dynamic=True)
     for tokens in range(2, 202):
         fast(torch.zeros(tokens, 32))
-    assert sorted(key[1] for key in ops.choices) == [2, 4, 8, 16, 32, 64, 128, 256]
+    assert sorted(key[1] for key in dispatch.choices) == [2, 4, 8, 16, 32, 64, 128, 256]
     assert bucket(10**9) == bucket(5000)
 
 
@@ -148,7 +149,7 @@ def test_two_hundred_lengths_need_few_choices(monkeypatch):
 def test_a_card_without_fp8_runs_weight_only_with_one_warning(monkeypatch):
     ampere = cards.Card("A100", "sm_80", 108, 166_912, 2e12)
     cards._warn_once.cache_clear()
-    monkeypatch.setattr(ops, "choices", {})
+    monkeypatch.setattr(dispatch, "choices", {})
     for module in (select, verdicts):
         monkeypatch.setattr(module, "card_of", lambda device: ampere)
     model, x = mlp(32, 16, 8), torch.randn(3, 32)

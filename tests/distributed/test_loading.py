@@ -9,7 +9,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
 
 import fp8_fx
 from fp8_fx.schemes import SCHEMES
@@ -119,7 +118,7 @@ def fsdp_gets_dequantized_weights(mesh, folder):
 def transformers_plans_and_experts(mesh, folder):
     path, whole = folder / f"mixtral{mesh.get_rank()}", tiny.mixtral()
     write(path, whole.state_dict(), **whole.config.to_dict())
-    model = AutoModelForCausalLM.from_pretrained(path, tp_plan="auto")
+    model = tiny.sharded_by_transformers(path, experts=True)
     fp8_fx.save(fp8_fx.quantize_(whole, {"*": "nvfp4_weight_only"}), path)
     assert_holds_its_slices(fp8_fx.load(model, path), whole)
     assert_matches(logits(model), logits(whole))

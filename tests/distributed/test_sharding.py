@@ -109,6 +109,28 @@ def one_collective_and_reloads(mesh):
         assert (down.shape, down.fused) == ((32, 128), ("bias", "residual", "rms_norm"))
 
 
+@torch.no_grad()
+def only_a_norm_of_the_sum_is_fused(mesh):
+    def norm(m, v):
+        return m.scale * (v * torch.rsqrt(v.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+    tails = {
+        lambda m, h, r: norm(m, h.float()): 1,
+        lambda m, h, r: F.rms_norm(h * 1e-4, (16,)): 0,
+        lambda m, h, r: norm(m, r.type_as(h)): 0,
+        lambda m, h, r: h.sin() + norm(m, h): 0,
+    }
+    whole, x, r = nn.Linear(32, 16), torch.randn(3, 32), torch.randn(3, 16)
+    for tail, fused in tails.items():
+        torch.compiler.reset()
+        parts = {"fc": copy.deepcopy(whole), "scale": torch.randn(16)}
+        model = Layer(lambda m, x, r, tail=tail: tail(m, r + m.fc(x), r), **parts)
+        fast = compiled(parallelize_module(model, mesh, {"fc": RowwiseParallel()}))
+        y = fast(x.chunk(2, 1)[mesh.get_local_rank()], r)
+        assert_matches(y, tail(model, r + by_rows(x, whole), r))
+        assert norms(fast) == fused
+
+
 def the_bias_is_added_once(mesh):
     layer = nn.Linear(32, 16)
     layer.weight.data.zero_()
@@ -162,7 +184,7 @@ def a_plan_of_transformers(mesh, folder):
             split = by_rows if name.endswith(("o_proj", "down_proj")) else by_columns
             layer.forward = functools.partial(split, layer=layer)
     for convert in (False, True):
-        model = AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
+        model = tiny.sharded_by_transformers(folder)
         fast = compiled(fp8_fx.quantize_(model) if convert else model, strict=True)
         assert_matches(fast(x).logits, whole(x).logits)
         assert list(schemes(fast).values()).count("rowwise") == 14
@@ -174,7 +196,7 @@ def a_plan_of_transformers(mesh, folder):
 def sharded_experts(mesh, folder):
     whole, x = AutoModelForCausalLM.from_pretrained(folder), torch.randn(1, 5, 64)
     exact = whole.model.layers[0].mlp(x)
-    model = AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto").model.layers[0].mlp
+    model = tiny.sharded_by_transformers(folder, experts=True).model.layers[0].mlp
     fast = compiled(model, strict=True)
     y = fast(x)
     assert fp8_fx.report(fast).layers["experts.down_proj"].shape == (4, 64, 48)
@@ -199,7 +221,13 @@ def fsdp_is_left_alone(mesh):
 
 @pytest.mark.parametrize(
     "check",
-    [every_scheme, the_bias_is_added_once, sequence_parallel_and_uneven_shards, fsdp_is_left_alone],
+    [
+        every_scheme,
+        only_a_norm_of_the_sum_is_fused,
+        the_bias_is_added_once,
+        sequence_parallel_and_uneven_shards,
+        fsdp_is_left_alone,
+    ],
 )
 def test_on_two_ranks(ranks, check):
     ranks.run(check)

@@ -1,6 +1,7 @@
 """The kernels against the reference: on the GPU if there is one, else in the interpreter."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from fp8_fx.choice.select import candidates
 from fp8_fx.kernels import flags, launch
 from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.problem import E4M3, FLOATS, Operands
-from fp8_fx.schemes import Setting
+from fp8_fx.schemes import SCHEMES, Setting
 from tests.conftest import HAS_GPU
 from tests.helpers import DEVICE, assert_matches, record_launches
+from tests.kernels.build_for import CARDS
 from tests.kernels.cases import BF16, CASES, F32, Case
 
 # With so few processors, small problems reach the large persistent tiles.
@@ -181,3 +183,21 @@ def test_bias_residual_and_norm(kernel, width, dtype, vectors):
     assert_matches(total, (y.double() + residual + (bias if vectors else 0)).to(dtype))
     expected = total.double() / (total.double().square().mean(-1, keepdim=True) + 0.5).sqrt()
     assert_matches(normed, (expected * (weight if vectors else 1)).float())
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_checks_weights_are_exact_in_tf32(scheme):
+    problem = Case("", 3, 1024, (130,), options={"setting": Setting(scheme)}).problem
+    values = reference.dequantize(*exact_operands(problem, 3, DEVICE).weights[0])
+    assert not (values.view(torch.int32) & 0x1FFF).any()
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_every_kind_of_problem_has_a_tile(arch):
+    for scheme, tokens, gated, experts in product(SCHEMES, (1, 32, 512), (False, True), (0, 8)):
+        options = {"setting": Setting(scheme), "gated": gated, "experts": experts}
+        case = Case(
+            "", tokens, 256, (256,) * (1 + gated), options=options | {"grouped": experts > 0}
+        )
+        tiles = candidate_tiles(case.problem, CARDS[arch])
+        assert tiles and all(tile.stages >= 2 for tile in tiles)

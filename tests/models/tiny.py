@@ -78,3 +78,16 @@ def tokens():
 
 def heads(model):
     return [model.lm_head.weight] if hasattr(model, "lm_head") else []
+
+
+def sharded_by_transformers(folder, experts=False):
+    """On each of two ranks. The default plans of some versions leave experts whole."""
+    from transformers.distributed import DistributedConfig
+
+    plan = {
+        "model.layers.*.mlp.experts.gate_up_proj": "packed_colwise",
+        "model.layers.*.mlp.experts.down_proj": "rowwise",
+        "model.layers.*.mlp.experts": "moe_tp_experts",
+    }
+    config = DistributedConfig(tp_size=2, tp_plan=plan if experts else "auto")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)

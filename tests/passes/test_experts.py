@@ -84,6 +84,17 @@ def test_numbers_of_experts_wrap_and_are_checked_as_in_eager():
         fast(x, torch.tensor([4, 0]))
 
 
+@torch.no_grad()
+def test_a_write_to_the_picked_experts_is_not_bypassed():
+    model = stack(lambda m, x, e: torch.bmm(x[:, None], m.flipped[e].mul_(3)))
+    written = stack(lambda m, x, e: (w := m.flipped[e], w.mul_(3), torch.bmm(x[:, None], w))[2])
+    x, owners = torch.randn(6, 144, device=DEVICE).bfloat16(), torch.tensor(OWNERS, device=DEVICE)
+    for each in (model, written):
+        fast = compiled(each)
+        assert torch.equal(fast(x, owners), each(x, owners))
+        assert fp8_fx.report(fast).layers["flipped"].reason
+
+
 @pytest.mark.parametrize("form", ["grouped", pytest.param("rows", marks=pytest.mark.inductor)])
 def test_gradients_are_straight_through(form):
     model, owners = stack(FORMS[form]), torch.tensor(OWNERS, device=DEVICE)
