@@ -53,9 +53,11 @@ def run(problem: Problem, kernel: str, operands: Operands) -> list[Tensor]:
     return torch.ops.fp8_fx.launch.default(describe(problem, kernel), *dense(operands))
 
 
-def typed(operands: Operands) -> Operands:
+def typed(
+    x: Tensor, codes: Any, scales: Any, biases: Any, x_scale: Any = None, residual: Any = None,
+    blocks: Any = None, *rest: Any,
+) -> Operands:  # fmt: skip
     """Undo the passing of e4m3 as bytes. Where block scales are bytes, the codes are e2m1."""
-    x, codes, scales, biases, x_scale, residual, blocks, *rest = operands
     if blocks and blocks[0].itemsize == 1:
         blocks = [each.view(E4M3) for each in blocks]
     else:
@@ -73,7 +75,7 @@ def _launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
             return _launch(call, x, *arguments)
     if x.storage_offset() * x.itemsize % 16:  # TMA needs an aligned start.
         x = x.clone()
-    operands = typed(Operands(x, *arguments))
+    operands = typed(x, *arguments)
     if operands.ends is not None:
         tokens = -(-tokens // len(operands.ends))
     elif operands.owners is not None:

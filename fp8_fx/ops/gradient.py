@@ -51,7 +51,7 @@ class StraightThrough(torch.autograd.Function):
             grad = grad.reshape(-1, problem.widths[index])
             if needs_x:
                 if weight is None:
-                    weight = reference.dequantize(*typed(operands).weights[index])
+                    weight = reference.dequantize(*typed(*operands).weights[index])
                 weight = weight.to(grad.dtype)
                 part = (
                     _through_experts(grad, weight, *routing) if problem.experts else grad @ weight
