@@ -17,7 +17,7 @@ test: $(VENV)/installed-dev
 
 test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
-		-k "not (others or second_process or triton_is_absent or candidate or shuffled or other_cards)" \
+		-k "not (others or second_process or triton_is_absent or shuffled or (candidate and many))" \
 		tests/backend/test_compile.py tests/kernels tests/distributed/test_sharding.py \
 		tests/passes/test_experts.py tests/test_ops.py tests/test_torch_internals.py $(ARGS)
 
@@ -27,7 +27,7 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# These two install nothing. $(PYTHON) needs torch, Triton, pytest, pytest-xdist and hypothesis.
+# These two install nothing. $(PYTHON) needs torch, Triton, transformers, pytest-xdist and hypothesis.
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU: try make gpu-check-dry'"
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(GPU_TESTS)

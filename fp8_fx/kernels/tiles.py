@@ -54,8 +54,8 @@ def candidate_tiles(problem: Problem, card: Card) -> list[Tile]:
     elif problem.tokens > FEW_TOKENS and not decodes(problem, card):
         tiles = _upright_tiles(problem, card)
     elif problem.tokens > FEW_TOKENS and not _wide_input(problem):
-        # Codes are decoded in registers, so they stay the left operand.
-        # Older MMAs keep the input there too.
+        # Codes are decoded in registers, so they stay the left operand. Before sm_90, the input
+        # is in registers too.
         crowded = problem.gated and problem.scheme.bits == 4 and card.capability < 90
         tokens, channels = 64 if crowded else 128, 64 if problem.gated else 128
         tiles = [Tile(tokens, channels, 64, 8, 4, swap=True, tma=True)]

@@ -68,10 +68,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[] if "bert" in name else pytest.mark.slow) for name in OTHERS],
-)
+@pytest.mark.parametrize("name", OTHERS)
 @torch.no_grad()
 def test_encoders_and_encoder_decoders(name):
     layers, make_inputs = OTHERS[name]
