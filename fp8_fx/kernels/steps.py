@@ -5,6 +5,8 @@ import triton.language as tl
 
 from fp8_fx.kernels.codes import FLOAT32_MAX, as_fnuz, from_e4m3, from_nvfp4
 
+E2M1 = tl.constexpr("e2m1")
+
 
 @triton.jit
 def _fp8_step(x: tl.tensor, weight: tl.tensor, total: tl.tensor, B: tl.constexpr) -> tl.tensor:
@@ -58,6 +60,6 @@ def nvfp4_step(
             x = from_nvfp4(x, x_blocks)
         return _decoded_step(x, from_nvfp4(weight, blocks), total, B)
     elif B.swap:
-        return tl.dot_scaled(weight, blocks, "e2m1", x.T, x_blocks, "e2m1", total)
+        return tl.dot_scaled(weight, blocks, E2M1, x.T, x_blocks, E2M1, total)
     else:
-        return tl.dot_scaled(x, x_blocks, "e2m1", weight.T, blocks, "e2m1", total)
+        return tl.dot_scaled(x, x_blocks, E2M1, weight.T, blocks, E2M1, total)
