@@ -13,6 +13,7 @@ import fp8_fx
 from fp8_fx import reference
 from fp8_fx.problem import E4M3
 from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.weights.tensor import FP8Weight
 from tests.helpers import (
     DEVICE,
     Layer,
@@ -243,3 +244,18 @@ def test_through_inductor_with_dynamic_shapes():
         for y, (name, layer) in zip(fast(x), layers.items(), strict=True):
             assert_matches(y, fp8_linear(x, layer.weight, layer.bias, name))
     assert len(fp8_fx.report(fast).graphs) == 1
+
+
+@pytest.mark.inductor
+@torch.no_grad()
+def test_layers_with_each_layout_of_block_scales_do_not_share_compiled_code():
+    (short, _), (by_row, _) = (converted("blockwise", 144, 136) for _ in range(2))
+    packed = by_row.weight.packed.by_row()
+    packed = packed._replace(blocks=packed.blocks * torch.rand_like(packed.blocks))
+    by_row.weight = nn.Parameter(
+        FP8Weight(packed, Setting("blockwise"), False, torch.float32), False
+    )
+    x = uneven(3, 144)
+    for layer in (short, by_row, short):
+        expected = (rounded(x, "blockwise") @ layer.weight.dequantize().double().T).float()
+        assert_matches(compiled(layer, kernel="fused")(x), expected + layer.bias)
