@@ -27,6 +27,11 @@ class Card:
         return self.capability >= 89 or self.arch in ("gfx942", "gfx950")
 
     @property
+    def has_async_mma(self) -> bool:
+        """Tensor cores that read their operands from shared memory, not from registers."""
+        return self.capability in range(90, 120)
+
+    @property
     def has_fp4(self) -> bool:
         """Tensor cores that apply an e4m3 scale to each 16 codes."""
         return self.capability >= 100

@@ -57,11 +57,16 @@ class Packed(NamedTuple):
         matrices = self._replace(input_scale=None).map(lambda each: each[index])
         return matrices._replace(input_scale=self.input_scale)
 
+    @property
+    def is_by_row(self) -> bool:
+        """Whether no two outputs share a block scale."""
+        return self.blocks is None or self.blocks.shape[-2] == self.codes.shape[-2]
+
     def by_row(self) -> "Packed":
         """The same, with a row of block scales for each output."""
-        outputs = self.codes.shape[-2]
-        if self.blocks is None or self.blocks.shape[-2] == outputs:
+        if self.blocks is None or self.is_by_row:
             return self
+        outputs = self.codes.shape[-2]
         return self._replace(blocks=block_rows(self.blocks, outputs, 0, outputs))
 
     def channels(self, start: int, stop: int) -> "Packed":

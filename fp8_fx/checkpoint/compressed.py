@@ -100,7 +100,7 @@ def _group(parts: Sequence[Packed], setting: Setting) -> dict[str, Any]:
         # The format cannot say that the input's global scale is dynamic.
         weights, inputs = _FP4, _FP4 | {"dynamic": "local"} if static else None
     elif scheme.block:
-        by_row = any(each.shape[-2] > 1 and each.by_row() is each for each in parts)
+        by_row = any(each.shape[-2] > 1 and each.is_by_row for each in parts)
         shape = [1 if by_row else BLOCK_ROWS, BLOCK]
         weights = _FP8 | {"strategy": "block", "block_structure": shape}
         inputs = _FP8 | {"strategy": "group", "group_size": BLOCK, "dynamic": True}

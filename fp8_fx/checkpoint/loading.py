@@ -156,4 +156,4 @@ class _Writer:
 
 def _fits(old: Packed, new: Packed) -> bool:
     same_kind = (old.input_scale is None) == (new.input_scale is None)
-    return same_kind and (old.by_row() is old or new.by_row() is not new)
+    return same_kind and (old.is_by_row or not new.is_by_row)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8_fx import torch_internals
 from fp8_fx.catalog import Catalog, Place, is_linear, is_transposed, join
@@ -15,10 +15,9 @@ from fp8_fx.checkpoint.formats import Format
 from fp8_fx.checkpoint.policy import Policy
 from fp8_fx.checkpoint.stored import Stored, beside, with_scales
 from fp8_fx.checkpoint.weight import Weight
-from fp8_fx.problem import FLOATS
 from fp8_fx.schemes import SCHEMES, Setting
 from fp8_fx.sharding import is_sharded, local, local_indices
-from fp8_fx.weights.convert import ADDED_BIAS
+from fp8_fx.weights.convert import ADDED_BIAS, is_convertible
 from fp8_fx.weights.packing import misfit
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -182,7 +181,8 @@ class Plan:
     def _setting(self, name: str, place: Place, tensor: Tensor, weight: Weight) -> Setting | None:
         stored = weight.encoding
         under_fsdp = torch_internals.is_under_fsdp(self.catalog.modules[place.path])
-        if place not in self.linears or under_fsdp or not _can_be_quantized(tensor):
+        fits = isinstance(local(tensor), FP8Weight) or is_convertible(tensor)
+        if place not in self.linears or under_fsdp or not fits:
             if stored:
                 self.notes["dequantizes these, which it cannot run quantized"].append(name)
             return None
@@ -207,13 +207,6 @@ class Plan:
             self.notes[f"leaves these unquantized, because {reason.why}"].append(name)
             return None
         return setting
-
-
-def _can_be_quantized(tensor: Tensor) -> bool:
-    shard = local(tensor)
-    is_plain = type(shard) in (Tensor, nn.Parameter) and isinstance(tensor, nn.Parameter)
-    has_floats = shard.dtype in FLOATS and shard.numel() > 0
-    return isinstance(shard, FP8Weight) or (is_plain and has_floats)
 
 
 def _same(one: Weight, other: Weight) -> bool:

@@ -114,7 +114,7 @@ def _few_token_tiles(problem: Problem, card: Card) -> list[Tile]:
     # A step of blockwise cannot be longer than a block, so it has more of them in flight.
     stages = int(min(max(room // (step * row_bytes), 3), 8 if quantizes and scheme.block else 5))
     crowded = problem.gated and scheme.block and tokens == FEW_TOKENS
-    if crowded and card.capability not in range(90, 120):  # Operands are in registers too.
+    if crowded and not card.has_async_mma:  # Operands are in registers too.
         step = 64
     tile = Tile(tokens, 64, step, 8 if crowded else 4, stages, swap=True, tma=tokens == FEW_TOKENS)
 
@@ -144,8 +144,7 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
     """Rank shapes by how many waves of tiles they need, times the time for one."""
     weights = 2 if problem.gated else 1
     # Promoting to fp32 needs a second accumulator, and older MMAs keep operands in registers.
-    hopper = card.capability in range(90, 120)
-    roomy = hopper and problem.setting.fast_accum and not problem.scheme.block
+    roomy = card.has_async_mma and problem.setting.fast_accum and not problem.scheme.block
     # So do the addresses of single-element loads and stores.
     aligned = not any(size % 16 for size in (problem.depth, *problem.widths))
 
@@ -153,7 +152,7 @@ def _upright_tiles(problem: Problem, card: Card) -> list[Tile]:
         return count_tiles(problem.tokens, problem.output_widths, shape[0], shape[1] // weights)
 
     widest = 64 << (roomy + aligned)
-    if problem.scheme.block and not hopper:
+    if problem.scheme.block and not card.has_async_mma:
         widest = 64
     shapes = [shape for shape in _TILE_TIME if shape[1] <= widest]
     shapes.sort(key=lambda shape: math.ceil(count(shape) / card.processors) * _TILE_TIME[shape])
@@ -174,7 +173,7 @@ def _fit(tile: Tile, problem: Problem, card: Card) -> Tile:
     scheme = problem.scheme
     aligned = problem.depth * scheme.bits // 8 % 16 == 0
     # On sm_120, Triton 3.6 makes each TMA load spill to local memory.
-    tma = tile.tma and card.capability in range(90, 120) and aligned
+    tma = tile.tma and card.has_async_mma and aligned
     row_bytes = _row_bytes(tile.tokens, tile.channels, problem)
     # A persistent program stages its output while the next tile's loads are in flight.
     staging = tile.tokens * min(tile.channels, 128) * problem.dtype.itemsize

@@ -21,16 +21,22 @@ ADDED_BIAS = "_fp8_fx_added_bias"
 Packer = Callable[[Place, nn.Module, Tensor, Setting], Packed]
 
 
+def is_convertible(weight: Tensor) -> bool:
+    """Whether this rank's part of a parameter is ordinary floats, and not empty."""
+    shard = local(weight)
+    is_plain = type(shard) in (Tensor, nn.Parameter) and isinstance(weight, nn.Parameter)
+    return is_plain and shard.dtype in FLOATS and shard.numel() > 0
+
+
 def quantize_in_place(catalog: Catalog, packer: Packer | None = None) -> None:
     # Only names are listed: a list of the weights would keep every original alive.
     planned = {}
     for place, weight in catalog.linears():
-        is_plain = type(local(weight)) in (Tensor, nn.Parameter)
-        if not (is_plain and isinstance(weight, nn.Parameter)):
+        if not is_convertible(weight):
             continue
         users = catalog.users(weight)
         setting, weight = catalog.decide(weight, users).setting, local(weight)
-        if setting and weight.dtype in FLOATS and weight.numel():
+        if setting:
             if weight.is_meta:
                 raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
             shape = oriented(weight.shape, is_transposed(catalog.modules[place.path]))

@@ -52,7 +52,7 @@ def pack(weight: Tensor, setting: Setting, into: Packed | None = None) -> Packed
 
 def write(target: Packed, source: Packed) -> None:
     """Copy a matrix in place. `target` must have as many rows of block scales, or more."""
-    if target.by_row() is target:
+    if target.is_by_row:
         source = source.by_row()
     for old, new in zip(target[:3], source[:3], strict=True):
         if old is not None and new is not None:
