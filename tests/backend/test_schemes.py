@@ -101,7 +101,9 @@ def test_nvfp4_rounds_ties_to_even_and_packs_the_even_element_low():
     assert packed.codes.tolist() == [[0x20, 0x42, 0x64, 0x76, 0xA8, 0xCA, 0xEC, 0xFE]]
     layer, _ = converted("nvfp4", 16, 16, static=1.0)
     layer.load_state_dict({"weight": torch.eye(16), "bias": torch.zeros(16)})
-    y = compiled(layer, kernel="fused")(values.to(DEVICE))
+    fast = compiled(layer, kernel="fused")
+    y = fast(values.to(DEVICE))
+    assert len(fp8_calls(fast)) == 1
     assert_matches(
         y.cpu(), torch.tensor([[0.0, 1, 1, 2, 2, 4, 4, 6, 0, -1, -1, -2, -2, -4, -4, -6]])
     )
@@ -114,10 +116,12 @@ def test_a_static_scale_saturates(scheme, limit, kernel):
     layer.load_state_dict({"weight": torch.eye(16, 32), "bias": torch.zeros(16)})
     x = torch.full((2, 32), 9000.0, device=DEVICE)
     x[1, 0] = math.inf
-    for run in (layer, compiled(layer, kernel=kernel)):
+    fast = compiled(layer, kernel=kernel)
+    for run in (layer, fast):
         y = run(x)
         assert_matches(y[0], torch.full_like(y[0], limit))
         assert not y[1].isfinite().any()
+    assert len(fp8_calls(fast)) == 1
 
 
 @torch.no_grad()
@@ -152,6 +156,7 @@ def test_an_e4m3_input(scheme, static, factor):
     fast = compiled(layer, kernel="fused", strict=True)
     assert_matches(layer(x), expected)
     assert_matches(fast(x), expected)
+    assert len(fp8_calls(fast)) == 1
 
 
 @pytest.mark.parametrize("static", [None, 0.004])

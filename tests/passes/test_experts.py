@@ -143,6 +143,7 @@ def test_models(name, implementation, scheme, convert):
     with Simulation(*spared, scheme=scheme), ExpertSimulation(scheme):
         simulated = original(x).logits
     assert_matches(logits, simulated)
+    assert sum(bool(call.kwargs.keys() & {"ends", "owners"}) for call in fp8_calls(fast)) == 2
     experts = [layer for name, layer in layers.items() if ".experts." in name]
     assert [(each.scheme, each.fused_bias) for each in experts] == [(scheme, name == "gpt_oss")] * 2
     for each in ("grouped_mm", "batched_mm", "eager") * convert:
@@ -156,6 +157,7 @@ def test_a_recipe_names_each_stack_and_a_loop_over_experts_is_explained():
     x = torch.randn(1, 3, 64)
     fast = compiled(model, recipe={"experts.down_proj": None})
     fast(x)
+    assert len(fp8_calls(fast)) == 1
     assert schemes(fast) == {
         "gate": None,
         "experts.gate_up_proj": "rowwise",
