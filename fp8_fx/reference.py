@@ -120,11 +120,12 @@ def dequantize(
     return _unscaled(Packed(codes, scale, blocks)) * scale
 
 
-def epilogue(products: Sequence[Tensor], activation: str | None, gated: bool) -> list[Tensor]:
+def epilogue(
+    products: Sequence[Tensor], activation: str | None, gated: bool, residual: Tensor | None
+) -> list[Tensor]:
     activate = ACTIVATIONS[activation] if activation else lambda y: y
-    if gated:
-        return [activate(products[0]) * products[1]]
-    return [activate(y) for y in products]
+    outputs = [activate(products[0]) * products[1]] if gated else [*map(activate, products)]
+    return outputs if residual is None else [outputs[0] + residual.reshape(outputs[0].shape)]
 
 
 def tokens_by_expert(
@@ -169,9 +170,7 @@ def linear(problem: Problem, operands: Operands) -> list[Tensor]:
             else:
                 y = _product(x, x_scale, weight)
             products.append(y if bias is None else y.add_(bias))
-    outputs = epilogue(products, problem.activation, problem.gated)
-    if operands.residual is not None:
-        outputs[0] += operands.residual.view(outputs[0].shape)
+    outputs = epilogue(products, problem.activation, problem.gated, operands.residual)
     return [y.to(problem.dtype) for y in outputs]
 
 

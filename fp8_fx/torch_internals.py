@@ -1,10 +1,12 @@
 """Every private PyTorch API that the package uses. Each has a test."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import sys
 import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -51,7 +53,16 @@ def mark_unwritten(tensor: Tensor) -> bool:
         torch._lazy_clone(tensor.detach())
     except RuntimeError:
         return False
+    storage = tensor.untyped_storage()
+    storage.resize_ = functools.partial(_resize_unmarked, weakref.ref(storage))  # type: ignore[method-assign]
     return True
+
+
+def _resize_unmarked(reference: Any, size: int) -> torch.UntypedStorage:
+    """Offloading resizes storages, and torch 2.13 corrupts one that is resized while marked."""
+    storage = reference()
+    storage.data_ptr()  # This counts as a write, and clears the mark.
+    return torch.UntypedStorage.resize_(storage, size)
 
 
 def version(tensor: Tensor) -> int:
@@ -79,6 +90,24 @@ def schema_writes(target: Any) -> bool:
     if isinstance(target, OpOverloadPacket):
         return all(schema_writes(getattr(target, each)) for each in target.overloads())
     return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+@functools.cache
+def written_arguments(name: str) -> frozenset[int | str] | None:
+    """The positions and keywords of the tensors that any overload of an operator writes to.
+
+    `name` is as `operator_name` gives it. None if there is no such operator.
+    """
+    schemas = torch._C._jit_get_schemas_for_operator(name if "::" in name else f"aten::{name}")
+    places = frozenset(
+        argument.name if argument.kwarg_only else position
+        for schema in schemas
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write and "Tensor" in str(argument.type)
+    )
+    # Batch and instance norms update their statistics, and their schemas do not say so.
+    hides_writes = any("running_mean" in str(schema) for schema in schemas)
+    return places if schemas and not hides_writes else None
 
 
 def is_plain(example: Any) -> bool:

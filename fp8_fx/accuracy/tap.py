@@ -112,7 +112,7 @@ class Tap(TorchFunctionMode):
         """Several weights may lie in one storage."""
         if type(operand) not in _ORDINARY or operand.ndim < 2 or operand.layout != torch.strided:
             return None
-        for each in self.by_storage.get(operand.untyped_storage(), ()):
+        for each in () if operand.is_neg() else self.by_storage.get(operand.untyped_storage(), ()):
             offset = operand.storage_offset() - each.weight.storage_offset()
             if operand.dtype == each.weight.dtype and 0 <= offset < each.weight.numel():
                 return each

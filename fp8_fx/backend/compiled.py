@@ -29,7 +29,7 @@ from fp8_fx.problem import E4M3
 from fp8_fx.sharding import is_sharded, local
 from fp8_fx.weights.shadow import Shadow, shadow_of
 from fp8_fx.weights.tensor import FP8Weight
-from fp8_fx.weights.watch import Watch, reading, watches
+from fp8_fx.weights.watch import Watch, read_only, watches
 
 _graphs: "weakref.WeakSet[CompiledGraph]" = weakref.WeakSet()
 
@@ -127,8 +127,8 @@ class CompiledGraph:
             function = variant.rewritten.module
         if not binding.read:
             return function(*variant.pick_kept(inputs), *binding.packed)
-        with reading([(held[position], watch) for position, watch in binding.read]):
-            return function(*variant.pick_kept(inputs), *binding.packed)
+        watched = [(held[position], watch) for position, watch in binding.read]
+        return read_only(watched, lambda: function(*variant.pick_kept(inputs), *binding.packed))
 
     def _find_watched_inputs(self, binding: Binding, inputs: Sequence[Any]) -> None:
         """Such as an embedding that is tied to a head, which may be in another graph."""

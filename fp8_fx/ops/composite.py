@@ -6,7 +6,7 @@ from torch import Tensor
 from fp8_fx import reference
 from fp8_fx.ops.checks import require, validate
 from fp8_fx.ops.dispatch import library, run
-from fp8_fx.ops.gradient import StraightThrough
+from fp8_fx.ops.gradient import run_with_gradient
 from fp8_fx.problem import E2M1_PAIRS, E4M3, FLOATS, Operands, Problem
 from fp8_fx.schemes import E4M3_MAX, SCHEMES, Setting
 
@@ -76,7 +76,7 @@ def _linear(
     validate(problem, operands, weights, kernel)
     differentiable = [x, residual, *biases, *weights]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in differentiable):
-        outputs = list(StraightThrough.apply(problem, kernel, operands, *differentiable))
+        outputs = run_with_gradient(problem, kernel, operands, weights)
     else:
         outputs = run(problem, kernel, operands)
     return [y.view(*leading, y.shape[-1]) for y in outputs] if x.ndim <= len(leading) else outputs

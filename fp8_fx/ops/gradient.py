@@ -1,7 +1,6 @@
 """The straight-through gradient: that of the unquantized linear."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,73 +8,81 @@ from torch import Tensor
 
 from fp8_fx import reference
 from fp8_fx.ops.dispatch import run, typed
-from fp8_fx.problem import Operands, Problem
+from fp8_fx.problem import Operands, Packed, Problem
 
 
-class StraightThrough(torch.autograd.Function):
-    """`tensors` are the input, the residual, the biases and the unquantized weights."""
+def run_with_gradient(
+    problem: Problem, kernel: str, operands: Operands, weights: list[Tensor | None]
+) -> list[Tensor]:
+    """Launch once, and give each output a node of its own in the autograd graph.
+
+    So siblings stay as independent as the linears that they came from.
+    """
+    if problem.activation or problem.gated:  # Backward needs their inputs, so they run apart.
+        bare = dataclasses.replace(problem, activation=None, gated=False, residual=None)
+        products = run_with_gradient(bare, kernel, operands._replace(residual=None), weights)
+        outputs = reference.epilogue(products, problem.activation, problem.gated, operands.residual)
+        return [y.to(problem.dtype) for y in outputs]
+    with torch.no_grad():
+        outputs = run(problem, kernel, operands)
+    parts = zip(outputs, typed(*operands).weights, operands.biases, weights, strict=True)
+    return [
+        _StraightThrough.apply(
+            (y, problem, operands, packed), operands.x, weight, bias, operands.residual
+        )
+        for y, packed, bias, weight in parts
+    ]
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Like eager's linear, it saves the input only for the weight's gradient, and the reverse."""
 
     @staticmethod
     def forward(
-        ctx: Any, problem: Problem, kernel: str, operands: Operands, *tensors: Any
-    ) -> tuple[Tensor, ...]:
-        x, residual, *rest = tensors
-        ctx.problem, ctx.kernel, ctx.constants = problem, kernel, operands._asdict()
-        ctx.constants |= {"x": None, "biases": None, "residual": None}
-        ctx.residual_shape = None if residual is None else residual.shape
-        ctx.save_for_backward(x, *rest)
-        outputs, count = run(problem, kernel, operands), len(problem.widths)
-        needs_x, _, *needs = ctx.needs_input_grad[3:]
-        if len(outputs) > 1 and not needs_x:  # A frozen layer stays so beside a trained sibling.
-            frozen = [y for i, y in enumerate(outputs) if not (needs[i] or needs[count + i])]
-            ctx.mark_non_differentiable(*frozen)
-        return tuple(outputs)
+        ctx: Any,
+        launch: tuple[Tensor, Problem, Operands, Packed],
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+    ) -> Tensor:
+        # As an argument of its own, the output would come back as a view that refuses writes.
+        y, problem, operands, packed = launch
+        _, needs_x, needs_weight, _, _ = ctx.needs_input_grad
+        ctx.shapes = x.shape, None if residual is None else residual.shape
+        ctx.experts = len(packed.codes) if problem.experts else 0
+        if needs_weight and problem.prequantized and operands.x_scale is not None:
+            x = reference.dequantize(x, operands.x_scale, operands.x_blocks)
+        # The FP8 copy of an ordinary weight may be requantized before backward, so it is not saved.
+        stored = packed[:3] if needs_x and weight is None else ()
+        ctx.save_for_backward(
+            x.reshape(-1, problem.depth).to(y.dtype) if needs_weight else None,
+            weight if needs_x else None,
+            operands.ends,
+            operands.owners,
+            *stored,
+        )
+        ctx.set_materialize_grads(False)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        problem, count = ctx.problem, len(ctx.problem.widths)
-        x, *rest = ctx.saved_tensors
-        operands = Operands(**ctx.constants | {"x": x, "biases": rest[:count]})
-        needs_x, needs_residual, *needs = ctx.needs_input_grad[3:]
-        grad_residual = grads[0].reshape(ctx.residual_shape) if needs_residual else None
-        if problem.activation or problem.gated:  # Its input is computed again.
-            bare = dataclasses.replace(problem, activation=None, gated=False, residual=None)
-            grads = _epilogue_gradient(problem, run(bare, ctx.kernel, operands), grads)
-
-        if problem.prequantized and operands.x_scale is not None:
-            x = reference.dequantize(x, operands.x_scale, operands.x_blocks)
-        rows = x.reshape(-1, problem.depth).to(problem.dtype)
-        routing, experts = (operands.ends, operands.owners), len(operands.codes[0])
-        grad_x, grad_biases, grad_weights = None, [], list[Tensor | None]()
-        for index, (grad, weight) in enumerate(zip(grads, rest[count:], strict=True)):
-            grad = grad.reshape(-1, problem.widths[index])
-            if needs_x:
-                if weight is None:
-                    weight = reference.dequantize(*typed(*operands).weights[index])
-                weight = weight.to(grad.dtype)
-                part = (
-                    _through_experts(grad, weight, *routing) if problem.experts else grad @ weight
-                )
-                grad_x = part.view(x.shape) if grad_x is None else grad_x + part.view(x.shape)
-            grad_biases.append(
-                _bias_gradient(grad, operands.owners, experts) if needs[index] else None
-            )
-            if not needs[count + index]:
-                grad_weights.append(None)
-            elif problem.experts:
-                grad_weights.append(_into_experts(grad, rows, *routing, experts))
-            else:
-                grad_weights.append(grad.T @ rows)
-        return None, None, None, grad_x, grad_residual, *grad_biases, *grad_weights
-
-
-def _epilogue_gradient(
-    problem: Problem, products: list[Tensor], grads: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
-    with torch.enable_grad():
-        leaves = [each.detach().requires_grad_() for each in products]
-        outputs = reference.epilogue(leaves, problem.activation, problem.gated)
-    return torch.autograd.grad(outputs, leaves, grads)
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 5
+        _, needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad
+        x, weight, ends, owners, *stored = ctx.saved_tensors
+        (x_shape, residual_shape), experts = ctx.shapes, ctx.experts
+        grad = grad.reshape(-1, grad.shape[-1])
+        grad_x = grad_weight = None
+        if needs_x:
+            weight = (reference.dequantize(*stored) if stored else weight).to(grad.dtype)
+            grad_x = _through_experts(grad, weight, ends, owners) if experts else grad @ weight
+            grad_x = grad_x.view(x_shape)
+        if needs_weight:
+            grad_weight = _into_experts(grad, x, ends, owners, experts) if experts else grad.T @ x
+        grad_bias = _bias_gradient(grad, owners, experts) if needs_bias else None
+        grad_residual = grad.reshape(residual_shape) if needs_residual else None
+        return None, grad_x, grad_weight, grad_bias, grad_residual
 
 
 def _bias_gradient(grad: Tensor, owners: Tensor | None, experts: int) -> Tensor:

@@ -10,18 +10,17 @@ from collections.abc import Iterator
 from torch import fx
 
 from fp8_fx import torch_internals
-from fp8_fx.passes import calls, nodes
+from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.passes.forms import picks_rows
 from fp8_fx.passes.nodes import example
 
 
 def _additions(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[fx.Node], fx.Node, fx.Node]]:
-    stretch = nodes.stretches(graph)
     for call in calls.calls(graph):
         links = calls.chain(call)
         add = calls.sole_consumer(links)
         other = calls.addend(links, add)
-        if add is not None and other is not None and stretch[call] == stretch[add]:
+        if add is not None and other is not None and effects.can_move(call, add):
             yield call, links, add, other
 
 
@@ -44,7 +43,6 @@ def fuse_biases(graph: fx.Graph) -> None:
 
 
 def _fuse_expert_biases(graph: fx.Graph) -> None:
-    stretch = nodes.stretches(graph)
     for call, links, add, picked in _additions(graph):
         if not (call.kwargs.keys() & {"ends", "owners"} and picks_rows(picked)):
             continue
@@ -53,7 +51,7 @@ def _fuse_expert_biases(graph: fx.Graph) -> None:
         if (
             call.args[3] == [None]
             and call.kwargs.get("owners", owners) is owners
-            and stretch[picked] == stretch[add]
+            and effects.can_move(picked, add)
             and nodes.same_sizes(example(table).shape, shape)
             and nodes.same_sizes(example(picked).shape, example(add).shape)
         ):

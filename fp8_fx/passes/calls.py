@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from fp8_fx import ops, torch_internals
-from fp8_fx.passes import nodes
+from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
 from fp8_fx.problem import FLOATS
 
@@ -71,8 +71,7 @@ def sole_consumer(links: list[fx.Node]) -> fx.Node | None:
     if not links or not links[-1].users:
         return None
     first = min(links[-1].users)
-    overwrites = nodes.is_in_place(first) and first.args[:1] == (links[-1],)
-    return first if len(links[-1].users) == 1 or overwrites else None
+    return first if len(links[-1].users) == 1 or links[-1] in effects.written(first) else None
 
 
 def addend(links: list[fx.Node], add: fx.Node | None) -> fx.Node | None:
@@ -82,7 +81,7 @@ def addend(links: list[fx.Node], add: fx.Node | None) -> fx.Node | None:
     if len(add.args) != 2 or any(pair != ("alpha", 1) for pair in add.kwargs.items()):
         return None
     other: Any = add.args[1] if add.args[0] is links[-1] else add.args[0]
-    if other is links[-1] or other in nodes.written(add):
+    if other is links[-1] or other in effects.written(add):
         return None
     if not (torch_internals.is_plain(example(other)) and torch_internals.is_plain(example(add))):
         return None

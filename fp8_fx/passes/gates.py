@@ -6,12 +6,11 @@ y = fp8_fx.linear(x, [gate], activation="silu")[0] * fp8_fx.linear(x, [up])[0]
 
 from torch import fx
 
-from fp8_fx.passes import calls, nodes
+from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.passes.nodes import example
 
 
 def fuse_gates(graph: fx.Graph) -> None:
-    stretch = nodes.stretches(graph)
     for gate in [call for call in calls.calls(graph) if "activation" in call.kwargs]:
         links = calls.chain(gate)
         product = calls.sole_consumer(links)
@@ -28,7 +27,8 @@ def fuse_gates(graph: fx.Graph) -> None:
             and list(others[0].users) == [product]
             and calls.settings(up) == calls.settings(gate)
             and nodes.same_sizes(example(others[0]).shape, example(links[0]).shape)
-            and stretch[gate] == stretch[up] == stretch[product]
+            and not nodes.needs_grad(product)
+            and effects.can_move(min(gate, up), product)
         ):
             calls.absorb(gate, links, product)
             calls.join_weights(gate, up)

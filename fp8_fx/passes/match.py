@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fp8_fx import torch_internals
 from fp8_fx.attention import SPELLED_OUT
-from fp8_fx.passes import nodes
+from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.forms import AS_LINEAR, FORMS, Product, parts_of, read_product
 from fp8_fx.passes.nodes import example, name_of
 from fp8_fx.problem import E4M3, FLOATS
@@ -49,7 +49,7 @@ class Survey:
 def survey(module: fx.GraphModule) -> Survey:
     found = Survey()
     graph = module.graph
-    found.written = {nodes.storage_of(each) for node in graph.nodes for each in nodes.written(node)}
+    found.written = {nodes.storage_of(x) for node in graph.nodes for x in effects.written(node)}
     origins = _origins(graph)
     for node in graph.nodes:
         name = name_of(node)
@@ -149,7 +149,8 @@ def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Mat
 
 def _window(operand: fx.Node, source: fx.Node, flipped: bool) -> Window | Reason:
     view, weight = example(operand), local(example(source))
-    if nodes.storage_of(operand) is not nodes.storage_of(source) or view.dtype != weight.dtype:
+    reinterpreted = view.dtype != weight.dtype or view.is_neg() or weight.is_neg()
+    if nodes.storage_of(operand) is not nodes.storage_of(source) or reinterpreted:
         remedy = "Store the result as a parameter, for example with remove_parametrizations."
         return Reason("the weight is computed in the graph", remedy)
     offset = view.storage_offset() - weight.storage_offset()

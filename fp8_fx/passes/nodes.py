@@ -1,4 +1,4 @@
-"""Questions about the nodes of a Dynamo graph, which unlike an ATen graph has side effects."""
+"""Reading and editing the nodes of a Dynamo graph."""
 
 import operator
 from typing import Any
@@ -10,19 +10,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fp8_fx import torch_internals
 from fp8_fx.sharding import local
 from fp8_fx.torch_internals import tree_leaves
-
-_AUGMENTED = {
-    *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
-    *("iand", "ior", "ixor", "ilshift", "irshift", "setitem"),
-}
-# Where functions of `torch.nn.functional` take `inplace` by position.
-_INPLACE_POSITION = {
-    **dict.fromkeys(("relu", "relu6", "silu", "selu", "mish", "hardswish", "hardsigmoid"), 1),
-    **dict.fromkeys(("elu", "celu", "leaky_relu"), 2),
-    **dict.fromkeys(("hardtanh", "threshold", "dropout", "dropout1d", "dropout2d", "dropout3d"), 3),
-    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), 3),
-    "rrelu": 4,
-}
 
 
 def example(node: Any) -> Any:
@@ -40,33 +27,13 @@ def name_of(node: fx.Node) -> str:
     if registered := torch_internals.operator_name(node.target):
         return registered
     home = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    return getattr(node.target, "__name__", "") if home in ("torch", "_operator") else ""
+    name = getattr(node.target, "__name__", "") if home in ("torch", "_operator") else ""
+    # Some torch versions wrap DTensor's methods in functions such as `prim_to_local`.
+    return name.replace(" ", "_").removeprefix("prim_")
 
 
 def argument(node: fx.Node, position: int, keyword: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(keyword, default)
-
-
-def is_in_place(node: fx.Node) -> bool:
-    """Whether a node writes to its first argument."""
-    name = name_of(node)
-    if name in _AUGMENTED or (name.endswith("_") and name not in ("and_", "or_", "not_", "is_")):
-        return True
-    return bool(argument(node, _INPLACE_POSITION.get(name, len(node.args)), "inplace"))
-
-
-def written(node: fx.Node) -> list[fx.Node]:
-    """The inputs that a node may write to."""
-    renormalizes = name_of(node) == "embedding" and argument(node, 3, "max_norm") is not None
-    opaque = torch_internals.is_higher_order(node.target)
-    if (
-        renormalizes
-        or opaque
-        or ("::" in name_of(node) and torch_internals.schema_writes(node.target))
-    ):
-        return node.all_input_nodes
-    targets = [node.kwargs.get("out"), node.args[:1] if is_in_place(node) else None]
-    return [each for each in tree_leaves(targets) if isinstance(each, fx.Node)]
 
 
 def storage_of(node: fx.Node) -> Any:
@@ -74,17 +41,6 @@ def storage_of(node: fx.Node) -> Any:
     value = local(example(node))
     wrapper = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
     return value.untyped_storage() if wrapper or torch_internals.is_plain(value) else node
-
-
-def stretches(graph: fx.Graph) -> dict[fx.Node, int]:
-    """Number the runs of nodes with no side effect between them. Work can move within a run."""
-    numbers, current = {}, 0
-    for node in graph.nodes:
-        numbers[node] = current
-        # Calls that switch autograd, autocast or streams have no example value.
-        if node.op.startswith("call") and (written(node) or example(node) is None):
-            current += 1
-    return numbers
 
 
 def same_sizes(first: Any, second: Any) -> bool:

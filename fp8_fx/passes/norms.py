@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fp8_fx import ops, torch_internals
-from fp8_fx.passes import calls, nodes
+from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
 from fp8_fx.problem import FLOATS
 
@@ -25,7 +25,6 @@ class Norm(NamedTuple):
 
 def fuse_norms(graph: fx.Graph) -> None:
     sums = {call: total for call in calls.calls(graph) if (total := _all_reduce_of(call))}
-    stretch = nodes.stretches(graph)
     for call, total in sums.items():
         links = calls.regroupings(total)
         adds = [calls.sole_consumer(links)]
@@ -37,14 +36,14 @@ def fuse_norms(graph: fx.Graph) -> None:
         bias, residual = [None, *addends][-2:]
         add = adds[-1]
         norm = None if add is None or residual is None else _norm_of(add)
-        if add is None or norm is None or any(map(nodes.is_in_place, filter(None, adds))):
+        if add is None or norm is None or any(map(effects.written, filter(None, adds))):
             continue
         last, shape = norm.steps[-1], example(links[-1]).shape
         vectors = [example(each) for each in (bias, norm.weight) if each is not None]
         if (
             nodes.needs_grad(last)
             or not isinstance(norm.eps, float)
-            or stretch[total] != stretch[last]
+            or not effects.can_move(total, last)
             or any(user < last for user in add.users if user not in norm.steps)
             or not all(nodes.same_sizes(example(each).shape, shape) for each in (residual, add))
             or not all(nodes.same_sizes(each.shape, shape[-1:]) for each in vectors)
@@ -60,7 +59,6 @@ def fuse_norms(graph: fx.Graph) -> None:
             values[0].dtype, values[1].dtype, call.kwargs.get("kernel", "auto"), value=values,
         )  # fmt: skip
         normed, new_residual = (nodes.insert_item(last, fused, index) for index in range(2))
-        stretch[normed] = stretch[new_residual] = stretch[last]
         last.replace_all_uses_with(normed)
         for step in reversed(norm.steps):
             graph.erase_node(step)

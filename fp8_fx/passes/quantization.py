@@ -10,12 +10,11 @@ from torch import fx
 
 from fp8_fx import ops
 from fp8_fx.cards import card_of
-from fp8_fx.passes import calls, nodes
+from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.problem import FLOATS
 
 
 def expose_quantization(graph: fx.Graph) -> None:
-    stretch = nodes.stretches(graph)
     done: dict[Any, list[fx.Node]] = {}
     for call in calls.calls(graph):
         x: Any = call.args[0]
@@ -29,8 +28,8 @@ def expose_quantization(graph: fx.Graph) -> None:
             or card_of(value.device).capability < 89
         ):
             continue
-        key = (x, bound, stretch[call])
-        if key not in done:
+        key = (x, bound)
+        if key not in done or not effects.can_move(done[key][1], call):
             with value.fake_mode:
                 pair = nodes.insert(call, ops.quantize, x, bound, value=ops.quantize(value, bound))
             done[key] = [nodes.insert_item(call, pair, index) for index in range(2)]

@@ -135,15 +135,10 @@ def _to_local(
     return _call(before, to_local, source)
 
 
-def _step_of(node: fx.Node) -> str:
-    """Some torch versions wrap DTensor's methods in functions such as `prim_to_local`."""
-    return name_of(node).replace(" ", "_").removeprefix("prim_")
-
-
 def _source_of(x: fx.Node, placements: Sequence[Any]) -> fx.Node | None:
     """The plain tensor that `x` merely wraps."""
     dtype = example(x).dtype
-    while _step_of(x) in ("redistribute", "from_local") and example(x).placements == placements:
+    while name_of(x) in ("redistribute", "from_local") and example(x).placements == placements:
         x = x.all_input_nodes[0]
         if not is_sharded(example(x)):
             return x if example(x).dtype == dtype else None
@@ -158,9 +153,9 @@ def _end_of(node: fx.Node, placements: Sequence[Any]) -> fx.Node | None:
     dtype = example(node).dtype
     while len(node.users) == 1 and example(node).dtype == dtype:
         (user,) = node.users
-        if _step_of(user) == "to_local" and example(node).placements == wanted:
+        if name_of(user) == "to_local" and example(node).placements == wanted:
             return user
-        if _step_of(user) != "redistribute":
+        if name_of(user) != "redistribute":
             break
         node = user
     return None

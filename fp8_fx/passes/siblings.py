@@ -10,19 +10,18 @@ from collections import defaultdict
 
 from torch import fx
 
-from fp8_fx.passes import calls, nodes
+from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.problem import MAX_SIBLINGS
 
 
 def fuse_siblings(graph: fx.Graph) -> None:
-    stretch = nodes.stretches(graph)
     families = defaultdict(list)
     for call in filter(calls.is_bare, calls.calls(graph)):
-        families[stretch[call], calls.settings(call)].append(call)
+        families[calls.settings(call)].append(call)
     for first, *others in families.values():
         for call in others:
-            full = len(first.meta[calls.NOTE]) == MAX_SIBLINGS
-            if full or not all(_hoist(each, first) for each in call.all_input_nodes):
+            joins = len(first.meta[calls.NOTE]) < MAX_SIBLINGS and effects.can_move(first, call)
+            if not joins or not all(_hoist(each, first) for each in call.all_input_nodes):
                 first = call
                 continue
             (output,) = call.users

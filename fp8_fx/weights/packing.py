@@ -56,7 +56,8 @@ def write(target: Packed, source: Packed) -> None:
         source = source.by_row()
     for old, new in zip(target[:3], source[:3], strict=True):
         if old is not None and new is not None:
-            old.data.copy_(new)  # Through `.data`, so that a pending backward takes no offence.
+            old.data.copy_(new)  # Through `.data`, which inference tensors allow too.
+            torch.autograd.graph.increment_version(old)  # A backward that saved it must fail.
 
 
 class Window(NamedTuple):

@@ -10,13 +10,16 @@ from fp8_fx.problem import Packed
 from fp8_fx.schemes import Setting
 from fp8_fx.torch_internals import is_unwritten
 from fp8_fx.weights.packing import oriented, pack
-from fp8_fx.weights.watch import Watch, lock, reading, watches
+from fp8_fx.weights.watch import Watch, lock, read_only, watches
 
 
 class Shadow:
     """It refers to its weight's storage only weakly, and keeps its own address for life."""
 
     offset: Any
+    stride: Any
+    storage: Any
+    watch: Watch
 
     def __init__(self, weight: Tensor, setting: Setting, transposed: bool) -> None:
         self.setting, self.transposed = setting, transposed
@@ -49,14 +52,15 @@ class Shadow:
                 self._quantize(weight, watch, self.packed)
 
     def _quantize(self, weight: Tensor, watch: Watch, into: Packed | None) -> None:
-        with reading([(weight, watch)]):
-            contents = watch.contents(weight)
-            matrix = weight.detach().mT if self.transposed else weight.detach()
-            self.packed = pack(matrix, self.setting, into)
+        self.contents: object = None  # If this is interrupted, the next call starts again.
+        contents = watch.contents(weight)
+        matrix = weight.detach().mT if self.transposed else weight.detach()
+        self.packed = read_only([(weight, watch)], lambda: pack(matrix, self.setting, into))
         if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream(weight.device).synchronize()  # Any stream may read next.
         self.storage, self.watch = weakref.ref(weight.untyped_storage()), watch
-        self.contents, self.offset, self.stride = contents, weight.storage_offset(), weight.stride()
+        self.offset, self.stride = weight.storage_offset(), weight.stride()
+        self.contents = contents
 
 
 def _watch_of(weight: Tensor) -> Watch:

@@ -175,6 +175,9 @@ def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
         stand_in = torch.empty(math.prod(weight.packed.shape), dtype=weight.dtype, device="meta")
         views = func(stand_in.as_strided(*weight.view_layout), *args, **kwargs)
 
+    if any(view.is_neg() for view in tree_leaves(views)):  # A layout cannot hold a sign.
+        return NotImplemented
+
     def wrap(view: Tensor) -> FP8Weight:
         if view.dtype != weight.dtype:
             raise _refusal("a view of its bits")

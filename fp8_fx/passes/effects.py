@@ -1,0 +1,73 @@
+"""Side effects in a Dynamo graph, which holds in-place ops and switches of autograd mode.
+
+A call counts as harmless only if it is known to be: from its operator's schema, or from the lists
+here. Any other call may write to all of its inputs, and no pass moves work across it.
+"""
+
+import inspect
+from typing import Any
+
+from torch import fx
+
+from fp8_fx import torch_internals
+from fp8_fx.passes.nodes import example, name_of
+from fp8_fx.torch_internals import tree_leaves
+
+# Python operators that write to their left operand.
+_AUGMENTED = {
+    *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift", "setitem"),
+}
+# Calls that only read, and have no ATen operator of the same name to say so.
+_READ_ONLY = {
+    *("getitem", "truediv", "floordiv", "mod", "pos", "invert", "and_", "or_", "not_", "xor"),
+    *("and", "or", "radd", "rmul", "rtruediv", "rpow", "rmatmul", "lshift", "rshift"),
+    *("float", "half", "bfloat16", "double", "long", "int", "bool", "type", "cpu", "cuda"),
+    *("tensor", "as_tensor", "sym_float", "sym_int", "sym_max", "sym_min", "sym_sum", "sym_not"),
+    *("interpolate", "normalize", "multi_head_attention_forward", "grouped_mm", "_get_data_attr"),
+    *("to_local", "from_local", "redistribute"),
+}
+# Python functions in these modules do what the ATen operator of their name does. Elsewhere a name
+# proves nothing: `torch.nn.init.normal` writes, and `aten::normal` does not.
+_ATEN_WRAPPERS = ("torch", "torch.functional", "torch.nn.functional", "torch._tensor")
+
+
+def can_move(one: fx.Node, other: fx.Node) -> bool:
+    """Whether nothing between two nodes writes, or switches autograd, autocast or streams."""
+    node, last = sorted((one, other))
+    while node is not last and (node := node.next) is not last:
+        # Calls that switch a mode return no value.
+        if node.op.startswith("call") and (example(node) is None or _targets(node) != []):
+            return False
+    return True
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The inputs that a node may write to."""
+    targets = _targets(node) if node.op.startswith("call") else []
+    return node.all_input_nodes if targets is None else targets
+
+
+def _targets(node: fx.Node) -> list[fx.Node] | None:
+    """The inputs that a call writes to, or None if its effects are unknown."""
+    name, home = name_of(node), getattr(node.target, "__module__", None) or ""
+    if node.target is getattr or home == "math" or home.startswith("fp8_fx."):
+        return []
+    arguments = dict(node.kwargs)
+    if inspect.isfunction(node.target) and name not in _READ_ONLY and home not in _ATEN_WRAPPERS:
+        return None
+    if inspect.isfunction(node.target):
+        arguments |= zip(inspect.signature(node.target).parameters, node.args, strict=False)
+
+    places: Any = set() if name in _READ_ONLY else torch_internals.written_arguments(name)
+    # Only the Python wrappers know these two flags. `max_norm` rescales an embedding's rows.
+    if name in _AUGMENTED or arguments.get("inplace"):
+        places = {0}
+    if places is None or arguments.get("max_norm") is not None:
+        return None
+    keywords = [arguments.get(place) for place in {*places, "out"} if isinstance(place, str)]
+    positions = [place for place in places if isinstance(place, int)]
+    if any(place >= len(node.args) for place in positions):  # It was passed by keyword.
+        return None
+    targets = tree_leaves([keywords, [node.args[place] for place in positions]])
+    return [each for each in targets if isinstance(each, fx.Node)]
