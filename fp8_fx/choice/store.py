@@ -15,14 +15,17 @@ def source_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def digest(key: object) -> str:
+    return hashlib.sha256(repr((key, source_hash())).encode()).hexdigest()
+
+
 def _path(key: object) -> Path:
-    folder = Path(os.environ.get("FP8_FX_CACHE_DIR") or "~/.cache/fp8_fx").expanduser()
-    return folder / hashlib.sha256(repr((key, source_hash())).encode()).hexdigest()
+    return Path(os.environ.get("FP8_FX_CACHE_DIR") or "~/.cache/fp8_fx").expanduser() / digest(key)
 
 
 def load(key: object) -> str | None:
     with contextlib.suppress(OSError):
-        return _path(key).read_text(errors="replace")
+        return _path(key).read_text("utf-8", errors="replace")
     return None
 
 
@@ -31,5 +34,5 @@ def save(key: object, choice: str) -> None:
     with contextlib.suppress(OSError):  # A read-only cache only costs another tuning.
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(choice)
+        draft.write_text(choice, "utf-8")
         draft.replace(path)

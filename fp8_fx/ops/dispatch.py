@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8_fx.choice.probe import Size
 from fp8_fx.choice.select import Choice, choose
 from fp8_fx.problem import E4M3, Operands, Problem, bucket
 from fp8_fx.schemes import Setting
+from fp8_fx.usage import usage_of
 
 library = torch.library.Library("fp8_fx", "DEF")
 # Each argument costs time on every call, so what only some schemes need comes last.
@@ -76,18 +78,23 @@ def _launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
     if x.storage_offset() * x.itemsize % 16:  # TMA needs an aligned start.
         x = x.clone()
     operands = typed(x, *arguments)
+    share = tokens
     if operands.ends is not None:
-        tokens = -(-tokens // len(operands.ends))
+        share = -(-tokens // len(operands.ends))
     elif operands.owners is not None:
-        tokens = 1
-    key = (call, bucket(tokens), device)
+        share = 1
+    key = (call, bucket(share), device)
     choice = choices.get(key)
     if choice is None:
         problem, kernel = parse(call, key[1])
-        choice = choose(problem, device, kernel)
+        size = Size(tokens, len(operands.codes[0]) if problem.experts else 0)
+        choice = choose(problem, size, device, kernel)
         if choice.final:
             choices[key] = choice
-    return choice.runner(operands)
+    outputs = choice.runner(operands)
+    for codes in operands.codes:
+        usage_of(codes).launches[call, choice.name] = None
+    return outputs
 
 
 def _empty_outputs(call: str, x: Tensor, *_: Any) -> list[Tensor]:

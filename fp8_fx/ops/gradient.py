@@ -25,7 +25,7 @@ def run_with_gradient(
         return [y.to(problem.dtype) for y in outputs]
     with torch.no_grad():
         outputs = run(problem, kernel, operands)
-    parts = zip(outputs, typed(*operands).weights, operands.biases, weights, strict=True)
+    parts = zip(outputs, operands.weights, operands.biases, weights, strict=True)
     return [
         _StraightThrough.apply(
             (y, problem, operands, packed), operands.x, weight, bias, operands.residual
@@ -54,7 +54,7 @@ class _StraightThrough(torch.autograd.Function):
         if needs_weight and problem.prequantized and operands.x_scale is not None:
             x = reference.dequantize(x, operands.x_scale, operands.x_blocks)
         # The FP8 copy of an ordinary weight may be requantized before backward, so it is not saved.
-        stored = packed[:3] if needs_x and weight is None else ()
+        stored = [t for t in packed if t is not None] if needs_x and weight is None else []
         ctx.save_for_backward(
             x.reshape(-1, problem.depth).to(y.dtype) if needs_weight else None,
             weight if needs_x else None,
@@ -75,7 +75,11 @@ class _StraightThrough(torch.autograd.Function):
         grad = grad.reshape(-1, grad.shape[-1])
         grad_x = grad_weight = None
         if needs_x:
-            weight = (reference.dequantize(*stored) if stored else weight).to(grad.dtype)
+            if stored:
+                codes, scale, *blocks = stored
+                (packed,) = typed(grad, [codes], [scale], (), None, None, blocks).weights
+                weight = reference.dequantize(*packed)
+            weight = weight.to(grad.dtype)
             grad_x = _through_experts(grad, weight, ends, owners) if experts else grad @ weight
             grad_x = grad_x.view(x_shape)
         if needs_weight:

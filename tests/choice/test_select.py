@@ -1,6 +1,9 @@
 """Checking, tuning and remembering kernels. Timings are supplied, so no GPU is needed."""
 
 import functools
+import os
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,12 +16,14 @@ import fp8_fx
 from fp8_fx import cards, reference
 from fp8_fx.backend import verdicts
 from fp8_fx.cards import H100
-from fp8_fx.choice import select, store
+from fp8_fx.choice import select, store, tuner
+from fp8_fx.choice.probe import Size, exact_operands
 from fp8_fx.kernels import scaled_mm
 from fp8_fx.kernels.launch import Fused
 from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.ops import dispatch
 from fp8_fx.problem import Problem, bucket
+from fp8_fx.reporting import gathering
 from tests.helpers import assert_matches, compiled, mlp, schemes, simulate
 
 CPU = torch.device("cpu")
@@ -45,9 +50,9 @@ def choose(monkeypatch):
             return {name: times[NAMES.index(name)] for name in timed}
 
         call.timed = []
-        monkeypatch.setattr(select, "time_runners", timer)
+        monkeypatch.setattr(tuner, "time_runners", timer)
         return select.choose_on_gpu(
-            problem, CPU, kernel, dict(zip(NAMES, runners, strict=True))
+            problem, Size(16), CPU, kernel, dict(zip(NAMES, runners, strict=True))
         ).name
 
     return call
@@ -74,11 +79,57 @@ def test_a_bad_kernel_is_dropped_with_a_warning_however_fast(choose, bad, messag
     assert "no kernel works" in str(caught[-1].message)
 
 
+def test_a_kernel_that_writes_nothing_fails_after_a_good_one(choose):
+    recycled = []
+
+    def good(operands):
+        recycled[:] = RIGHT(operands)
+        return recycled
+
+    with pytest.warns(UserWarning, match="not using fused b.*differ from the reference"):
+        assert choose((2, 1, 3), (good, lambda operands: recycled, RIGHT)) == "fused a"
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(
+    "runners, winner",
+    [
+        ((out_of_memory,) * 3, "fused a"),
+        ((RIGHT, out_of_memory, RIGHT), "fused a"),
+        ((wrong, out_of_memory, RIGHT), "fused b"),
+    ],
+)
+def test_running_out_of_memory_gives_the_default_kernel_and_stores_nothing(choose, runners, winner):
+    with pytest.warns(UserWarning) as caught:
+        assert choose((3, 2, 1), runners) == winner
+    assert sum("ran out of memory" in str(each.message) for each in caught) == 1
+    assert choose((3, 2, 1)) == "split a"
+
+
+def test_running_out_of_memory_while_timing(monkeypatch):
+    monkeypatch.setattr(tuner, "time_runners", out_of_memory)
+    with pytest.warns(UserWarning, match="ran out of memory, and has not tuned fused a"):
+        chosen = select.choose_on_gpu(PROBLEM, Size(16), CPU, "auto", dict.fromkeys(NAMES, RIGHT))
+    assert chosen.name == "fused a"
+
+
+def test_choices_are_stored_in_an_ascii_locale():
+    script = (
+        "import runpy, sys; store = runpy.run_path(sys.argv[1]); name = 'fused 16\\xd764';"
+        "store['save']('key', name); assert store['load']('key') == name"
+    )
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    subprocess.run([sys.executable, "-c", script, store.__file__], env=ascii_only, check=True)
+
+
 def test_choices_persist_by_problem_card_versions_and_source(choose, monkeypatch):
     assert choose((3, 2, 1)) == choose((1, 2, 3)) == "split a" and not choose.timed
     assert choose((1, 2, 3), problem=replace(PROBLEM, tokens=32)) == "fused a"
     for target, name, value in [
-        (select, "card_of", lambda device: replace(H100, name="another")),
+        (tuner, "card_of", lambda device: replace(H100, name="another")),
         (torch, "__version__", "9.9"),
         (store, "source_hash", lambda: "edited"),
     ]:
@@ -120,7 +171,7 @@ def test_the_cost_model_prunes_tiles_that_leave_the_card_idle():
     runners = {name: Fused(problem, H100, tile) for name, tile in tiles.items()} | {
         "scaled_mm": RIGHT
     }
-    assert select._promising(problem, H100, list(runners), runners) == ["good", "scaled_mm"]
+    assert tuner.promising(problem, H100, list(runners), runners) == ["good", "scaled_mm"]
 
 
 def test_a_token_count_that_cublas_refuses_goes_to_triton(monkeypatch):
@@ -129,7 +180,7 @@ def test_a_token_count_that_cublas_refuses_goes_to_triton(monkeypatch):
 
     monkeypatch.setattr(scaled_mm, "scaled_mm", refuse)
     problem = replace(PROBLEM, input_dtype=torch.float8_e4m3fn)
-    operands = select.exact_operands(problem, 3, CPU)
+    operands = exact_operands(problem, Size(3), CPU)
     with pytest.warns(UserWarning, match="cuBLAS refused"):
         (y,) = scaled_mm.ScaledMM(problem, H100).backed_by(RIGHT)(operands)
     assert torch.equal(y, RIGHT(operands)[0])
@@ -150,7 +201,7 @@ def test_a_card_without_fp8_runs_weight_only_with_one_warning(monkeypatch):
     ampere = cards.Card("A100", "sm_80", 108, 166_912, 2e12)
     cards._warn_once.cache_clear()
     monkeypatch.setattr(dispatch, "choices", {})
-    for module in (select, verdicts):
+    for module in (select, verdicts, gathering):
         monkeypatch.setattr(module, "card_of", lambda device: ampere)
     model, x = mlp(32, 16, 8), torch.randn(3, 32)
     fast = compiled(model, kernel="fused")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fp8_fx.choice.probe import Size
 from fp8_fx.problem import E2M1_PAIRS, E4M3, Problem, bucket
 from fp8_fx.schemes import Setting
 
@@ -28,6 +29,10 @@ class Case:
         if options.get("experts"):
             tokens = -(-tokens // options["experts"]) if options.get("grouped") else 1
         return Problem(bucket(tokens), self.depth, self.widths, dtype=self.dtype, **options)
+
+    @property
+    def size(self):
+        return Size(self.tokens, min(self.options.get("experts", 0), 8))
 
     def __str__(self):
         return self.name

@@ -5,7 +5,8 @@ import torch
 
 from fp8_fx import reference
 from fp8_fx.cards import card_of
-from fp8_fx.choice.check import exact_operands, mismatch
+from fp8_fx.choice.check import mismatch
+from fp8_fx.choice.probe import Size, exact_operands
 from fp8_fx.choice.select import candidates
 from fp8_fx.kernels import flags
 from fp8_fx.kernels.launch import Fused, Split
@@ -48,7 +49,7 @@ def fused_and_split(case):
 
 def rounds(case, count):
     """Operands that differ from round to round, so that stale scratch gives a wrong result."""
-    operands = exact_operands(case.problem, case.tokens, DEVICE)
+    operands = exact_operands(case.problem, case.size, DEVICE)
     return [operands._replace(x=torch.randn_like(operands.x)) for _ in range(count)]
 
 
@@ -58,11 +59,10 @@ def differences(got, expected):
 
 @pytest.mark.parametrize("case", LARGE, ids=str)
 def test_every_candidate_matches_at_full_size(case):
-    operands = exact_operands(case.problem, case.tokens, DEVICE)
     runners = candidates(case.problem, card_of(DEVICE), "auto")
     runners.pop("scaled_mm", None)
     for name, runner in runners.items():
-        assert mismatch(case.problem, operands, runner) is None, name
+        assert mismatch(case.problem, case.size, DEVICE, runner) is None, name
 
 
 @pytest.mark.parametrize("case", LARGE, ids=str)
@@ -145,7 +145,9 @@ def test_a_chain_of_launches_waits_for_each_link(tokens):
 )
 def test_more_than_two_to_the_31_elements(tokens, depth, width):
     case = Case("", tokens, depth, (width,))
-    small = exact_operands(Case("", 1, depth, (min(width, 4099),)).problem, min(tokens, 7), DEVICE)
+    small = exact_operands(
+        Case("", 1, depth, (min(width, 4099),)).problem, Size(min(tokens, 7)), DEVICE
+    )
 
     def tiled(tensor, count):
         return tensor[torch.arange(count, device=DEVICE) % len(tensor)]

@@ -8,7 +8,8 @@ import torch
 
 from fp8_fx import ops, reference
 from fp8_fx.cards import H100, card_of
-from fp8_fx.choice.check import exact_operands, mismatch
+from fp8_fx.choice.check import mismatch
+from fp8_fx.choice.probe import Size, exact_operands
 from fp8_fx.choice.select import candidates
 from fp8_fx.kernels import flags, launch
 from fp8_fx.kernels.tiles import candidate_tiles
@@ -31,10 +32,11 @@ def fused(case, card=CARD):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_candidate_matches_the_reference(case):
-    operands = exact_operands(case.problem, case.tokens, DEVICE)
     runners = candidates(case.problem, CARD, "auto")
     runners.pop("scaled_mm", None)
-    faults = {name: mismatch(case.problem, operands, runner) for name, runner in runners.items()}
+    faults = {
+        name: mismatch(case.problem, case.size, DEVICE, runner) for name, runner in runners.items()
+    }
     assert faults == dict.fromkeys(runners)
 
 
@@ -76,7 +78,7 @@ def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, setting):
     case = replace(BY_NAME[name], dtype=dtype, widths=(16,))
     problem = replace(case.problem, setting=setting)
     x = torch.randn(case.tokens, case.depth) * torch.randn(case.tokens, case.depth).mul(2).exp()
-    operands = exact_operands(problem, case.tokens, DEVICE)._replace(x=x.to(DEVICE, dtype))
+    operands = exact_operands(problem, case.size, DEVICE)._replace(x=x.to(DEVICE, dtype))
     launches = record_launches(monkeypatch)
     path(problem, CARD, candidate_tiles(problem, CARD)[0])(operands)
     expected = reference.quantize_input(operands.x, setting, operands.x_scale)
@@ -87,7 +89,7 @@ def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, setting):
 @pytest.mark.parametrize("name", ["decode", "few-no-bias", "many", "many-gated-residual"])
 def test_fused_is_one_launch_and_split_is_two(monkeypatch, name):
     case = BY_NAME[name]
-    operands = exact_operands(case.problem, case.tokens, DEVICE)
+    operands = exact_operands(case.problem, case.size, DEVICE)
     launches = record_launches(monkeypatch)
     fused(case)(operands)
     assert [each.name for each in launches] == ["fp8_linear"]
@@ -102,11 +104,10 @@ def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
 
     case, shared = BY_NAME[name], torch.zeros(flags.SIZE, dtype=torch.int32)
     monkeypatch.setattr(launch, "flags_for", lambda device: shared)
-    operands = exact_operands(case.problem, case.tokens, DEVICE)
     for seed in range(3):
         with monkeypatch.context() as patch:
             reorder_programs(patch, seed)
-            assert mismatch(case.problem, operands, fused(case)) is None
+            assert mismatch(case.problem, case.size, DEVICE, fused(case)) is None
         side = (seed + 1) % 2
         assert (shared[0], shared[flags.DONE + side]) == (side, 0)
         assert not shared[flags.TILES :].any()
@@ -134,8 +135,7 @@ def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
 )
 def test_code_paths_of_other_cards(arch, name):
     case, card = BY_NAME[name], replace(CARD, arch=arch, shared_memory=65_536)
-    operands = exact_operands(case.problem, case.tokens, DEVICE)
-    assert mismatch(case.problem, operands, fused(case, card)) is None
+    assert mismatch(case.problem, case.size, DEVICE, fused(case, card)) is None
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -171,7 +171,7 @@ def test_the_check_sees_small_faults(fault):
         biases = [None] if fault == "bias" else operands.biases
         return reference.linear(case.problem, operands._replace(x=x, biases=biases))
 
-    assert mismatch(case.problem, exact_operands(case.problem, 2, DEVICE), faulty)
+    assert mismatch(case.problem, Size(2), DEVICE, faulty)
 
 
 @pytest.mark.parametrize("kernel", ["fused", "reference"])
@@ -188,7 +188,7 @@ def test_bias_residual_and_norm(kernel, width, dtype, vectors):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_checks_weights_are_exact_in_tf32(scheme):
     problem = Case("", 3, 1024, (130,), options={"setting": Setting(scheme)}).problem
-    values = reference.dequantize(*exact_operands(problem, 3, DEVICE).weights[0])
+    values = reference.dequantize(*exact_operands(problem, Size(3), DEVICE).weights[0])
     assert not (values.view(torch.int32) & 0x1FFF).any()
 
 
