@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 import fp8_fx
 
@@ -14,12 +14,13 @@ model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
 
 fp8_fx.quantize_(model, {"model.layers.0": None})  # Convert first, so the GPU holds only FP8.
 model.to(device)
-model.compile(backend="fp8_fx")  # In place, so that `generate` calls the compiled model.
+if device == "cuda":  # `generate` then compiles its decode step. The prompt runs in FP8 uncompiled.
+    model.generation_config.update(
+        cache_implementation="static", compile_config=CompileConfig(backend="fp8_fx")
+    )
 
 chat = [{"role": "user", "content": "What is the capital of France?"}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-output = model.generate(
-    **prompt.to(device), max_new_tokens=20, cache_implementation="static", disable_compile=True
-)
+output = model.generate(**prompt.to(device), max_new_tokens=20)
 print(tokenizer.decode(output[0]))
 print(fp8_fx.report(model))

@@ -13,8 +13,9 @@ from fp8_fx.accuracy.calibration import quantize_calibrated
 from fp8_fx.accuracy.stand_in import stand_in
 from fp8_fx.accuracy.statistics import observe
 from fp8_fx.backend.compiled import forget
-from fp8_fx.reporting.report import Report, gather
-from fp8_fx.weights.convert import quantize_in_place, requantize
+from fp8_fx.reporting.gathering import gather
+from fp8_fx.reporting.report import Report
+from fp8_fx.weights.convert import quantize_in_place, requantize, warn_of_leftovers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,6 +44,7 @@ def quantize_(
             quantize_in_place(catalog.Catalog({"": model}))
         else:
             quantize_calibrated(catalog.Catalog({"": model}), seen)
+    warn_of_leftovers(catalog.Catalog({"": model}))
     return model
 
 
@@ -52,7 +54,7 @@ def refresh(model: nn.Module) -> None:
 
 
 def report(compiled: Any) -> Report:
-    """What has been rewritten so far in a compiled module or function, and what has not."""
+    """What runs in FP8 in a converted or compiled model, or a compiled function, and what not."""
     return gather(compiled)
 
 

@@ -5,12 +5,13 @@ import functools
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fp8_fx import torch_internals
+from fp8_fx.defaults import exemption
 from fp8_fx.recipe import Recipe
 from fp8_fx.records import Reason
 from fp8_fx.schemes import Setting
@@ -19,6 +20,8 @@ from fp8_fx.schemes import Setting
 # copying and pickling.
 ATTACHED = "_fp8_fx_recipe"
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+# Parameters with such names are looked up or added, though they have the shape of a matrix.
+_NOT_MULTIPLIED = re.compile(r"bias|embed|pos|token|table|latent|query$|^A_log$|^D$")
 _SELECT_IT = "To quantize it, give it a recipe key of its own."
 
 
@@ -92,10 +95,30 @@ class Catalog:
                 self.places[id(matrix)].append(Place(layer, path, attribute))
         self.recipe = recipe
         self._attached: dict[int, Recipe] = {}
+        self._checked: set[tuple[str, ...]] = set()  # the keys of recipes that fit the names
 
-    @property
+    @functools.cached_property
     def names(self) -> set[str]:
         return {*self.modules, *(each.layer for places in self.places.values() for each in places)}
+
+    def under(self, recipe: Recipe | None, more_names: Collection[str]) -> "Catalog":
+        """The same weights under `recipe`, each key of which must match one of the names."""
+        if recipe is None:
+            return self
+        if tuple(recipe.settings) not in self._checked:
+            recipe.check(self.names | set(more_names))
+            self._checked.add(tuple(recipe.settings))
+        twin = copy.copy(self)
+        twin.recipe = recipe
+        return twin
+
+    def holds(self, weight: Tensor) -> bool:
+        """Whether the model still has `weight` where it had when this catalog was made."""
+        places = self.places.get(id(weight), [])
+        return bool(places) and all(self.tensor_at(each) is weight for each in places)
+
+    def tensor_at(self, place: Place) -> Tensor:
+        return getattr(self.modules[place.path], place.attribute)
 
     def users(self, weight: Tensor) -> list[Place]:
         """The layers that may multiply by `weight`: embeddings only if nothing else holds it."""
@@ -105,15 +128,28 @@ class Catalog:
     def is_embedding(self, place: Place) -> bool:
         return isinstance(self.modules[place.path], _EMBEDDINGS)
 
+    def is_linear(self, place: Place) -> bool:
+        """Whether a weight is known to be a linear's without seeing a graph."""
+        module = self.modules[place.path]
+        projects = isinstance(module, nn.MultiheadAttention) and "proj" in place.attribute
+        stacked = holds_experts(module) and place.attribute.endswith("_proj")
+        return projects or stacked or (is_linear(module) and place.attribute == "weight")
+
     def linears(self) -> Iterator[tuple[Place, Tensor]]:
-        """The weights that are known to be linears' without seeing a graph."""
+        return ((place, weight) for place, weight in self.matrices() if self.is_linear(place))
+
+    def matrices(self) -> Iterator[tuple[Place, Tensor]]:
+        """The weights that inputs are multiplied by: of linears, convolutions and the like."""
         for places in self.places.values():
             for place in places:
-                module = self.modules[place.path]
-                projects = isinstance(module, nn.MultiheadAttention) and "proj" in place.attribute
-                stacked = holds_experts(module) and place.attribute.endswith("_proj")
-                if projects or stacked or (is_linear(module) and place.attribute == "weight"):
-                    yield place, getattr(module, place.attribute)
+                weight, kind = self.tensor_at(place), type(self.modules[place.path]).__name__
+                if self.is_linear(place) or (
+                    isinstance(weight, nn.Parameter)
+                    and sum(size > 1 for size in weight.shape) > 1
+                    and not (self.is_embedding(place) or kind.endswith(("Embedding", "Norm")))
+                    and not _NOT_MULTIPLIED.search(place.attribute)
+                ):
+                    yield place, weight
 
     def decide(self, weight: Tensor, places: Sequence[Place]) -> Decision:
         """One decision for all `places`: a graph does not say through which it reads a weight."""
@@ -128,9 +164,9 @@ class Catalog:
     def _decide(self, place: Place, tied: bool) -> Decision:
         recipe, name = self._recipe_for(place.layer)
         rule = recipe.rule(name)
-        sensitive = self._sensitive(place, name, tied)
-        if sensitive and rule.setting:
-            why, outermost = sensitive
+        exempt = exemption(self.modules, place.layer, name, tied)
+        if exempt and rule.setting:
+            why, outermost = exempt
             rule = recipe.rule(name, outermost)
             if rule.key == "*":
                 return Decision(None, None, Reason(why, _SELECT_IT), False)
@@ -156,21 +192,6 @@ class Catalog:
                     self._attached[id(entries)] = Recipe(entries)
                 return self._attached[id(entries)], join(name, *parts[count:])
         return self.recipe or Recipe(None), layer
-
-    def _sensitive(self, place: Place, name: str, tied: bool) -> tuple[str, str] | None:
-        """Why a layer is left alone by default, and the outermost name that selects it."""
-        leaf = name.rpartition(".")[2]
-        if adapter := re.match(r"(.*\.)?lora_(embedding_)?[AB]\b", name):
-            return "LoRA adapters are small and are swapped often", adapter[0]
-        if head := re.match(r"(.*\.)?lm_head(\.base_layer)?$", name) or tied:
-            outermost = name.removesuffix(".base_layer") if head else name
-            return "output heads lose too much accuracy in FP8", outermost
-        parent = self.modules.get(place.layer.rpartition(".")[0])
-        gates = leaf in ("gate", "shared_expert_gate") and hasattr(parent, "experts")
-        if router := re.match(r"(.*\.)?router\b", name) or gates:
-            outermost = router[0] if isinstance(router, re.Match) else name
-            return "rounding in a router sends tokens to other experts", outermost
-        return None
 
 
 def attach(model: nn.Module, entries: Mapping[str, Any] | None) -> Catalog:

@@ -80,8 +80,11 @@ def _parse(key: str, value: Any) -> Setting | None:
     if setting.scheme is None:
         return None
     if not isinstance(setting.scheme, str) or setting.scheme not in SCHEMES:
+        # A name that resembles none, such as "fp8", most likely means the default.
+        close = difflib.get_close_matches(str(setting.scheme).lower(), SCHEMES, cutoff=0.8)
+        suggested = dict.fromkeys([*close, *SCHEMES])
         raise refuse(
-            f"unknown scheme {setting.scheme!r}. {nearest(setting.scheme, SCHEMES)} "
+            f"unknown scheme {setting.scheme!r}. Nearest: {', '.join(map(repr, suggested))}. "
             "None (null in JSON) leaves a module alone."
         )
     for switch in ("fast_accum", "ue8m0"):

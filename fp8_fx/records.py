@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fp8_fx.cost import Prediction
+from fp8_fx.usage import Usage
 
 
 class Reason(NamedTuple):
@@ -30,11 +31,13 @@ class Layer:
     reason: str | None = None
     remedy: str | None = None
     fused: tuple[str, ...] = ()  # "bias", "siblings", an activation, "gate", "residual", ...
-    kernel: str | None = None
+    kernel: str | None = None  # in a report, None until the layer has run
     keeps_original: bool = True  # whether the unquantized weight is in memory too
     flops: int = 0  # of the call that was compiled
     prediction: Prediction | None = None
     snr: float | None = None  # of its output in dB, if `explain` measured it
+    shares_with: str | None = None  # an earlier layer that has the same weight
+    _usage: Usage | None = field(default=None, repr=False, compare=False)
 
     @property
     def fused_bias(self) -> bool:
@@ -72,6 +75,7 @@ class Graph:
     replay: Callable[[], Iterator[tuple[str, fx.Graph]]] = field(repr=False)
     # In a report: for each set of weights that it has served, their layers by input position.
     layer_names: list[Mapping[int, str]] = field(default_factory=list, repr=False)
+    lapse: Reason | None = field(default=None, repr=False)  # Its code hit the recompile limit.
 
 
 @dataclass
@@ -79,8 +83,10 @@ class Ledger:
     """The records of one module or function under one set of compile options."""
 
     layers: dict[str, Layer] = field(default_factory=dict)
-    graphs: dict[Graph, list[Mapping[int, str]]] = field(default_factory=dict)  # `layer_names`
+    # Each graph's `layer_names`, by their items.
+    graphs: dict[Graph, dict[Any, Mapping[int, str]]] = field(default_factory=dict)
     graph_breaks: dict[GraphBreak, None] = field(default_factory=dict)
+    lapses: dict[Reason, None] = field(default_factory=dict)  # why some calls run without FP8
 
 
 # By module or function, then by options. The options used last come last.
@@ -94,18 +100,18 @@ def add(
     layer_names: Mapping[int, str], layers: list[Layer],
 ) -> None:  # fmt: skip
     ledger = open_ledger(owner, options)
-    if layer_names not in ledger.graphs.setdefault(graph, []):
-        ledger.graphs[graph].append(layer_names)
+    ledger.graphs.setdefault(graph, {})[tuple(layer_names.items())] = layer_names
     if graph.graph_break:
         ledger.graph_breaks[graph.graph_break] = None
     for layer in layers:
-        ledger.layers[layer.name] = layer
-        # Its own module gets a copy, for reports on any other model that contains it.
+        # A record lives on the layer's own module, and so follows it when it is moved or removed.
         path, _, attribute = (
             (layer.name, "", "") if layer.name in modules else layer.name.rpartition(".")
         )
         if path in modules:
             open_ledger(modules[path], options).layers[attribute] = layer
+        if path not in modules or "" not in modules:
+            ledger.layers[layer.name] = layer
 
 
 def open_ledger(owner: Any, options: str) -> Ledger:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-from torch._dynamo import pgo, register_backend
+from torch._dynamo import convert_frame, pgo, register_backend
 from torch._dynamo.convert_frame import compile_lock, input_codes, register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.source import SyntheticLocalSource
@@ -170,15 +170,31 @@ def watch_graph_breaks(notify: Callable[[tuple[str, Any], Any, dict[str, Any]], 
 
     def hook(code: CodeType, new_code: CodeType) -> None:
         traced = sys._getframe(1).f_locals.get("tracer_output")
-        if not (ending := graph_break(getattr(traced, "output_graph", None))):
-            return
-        for frame, _line in traceback.walk_stack(sys._getframe()):
-            if frame.f_code.co_name == "compile_wrapper":
-                if wrapper := _backend_wrapper(frame.f_locals.get("self")):
-                    notify(ending, wrapper.compiler_fn, wrapper.kwargs)
-                return
+        ending = graph_break(getattr(traced, "output_graph", None))
+        if ending and (wrapper := _running_backend()):
+            notify(ending, wrapper.compiler_fn, wrapper.kwargs)
 
     register_bytecode_hook(hook)
+
+
+def watch_recompile_limit(notify: Callable[[CodeType, Any, dict[str, Any]], None]) -> None:
+    """Call `notify(code, backend, its keyword arguments)` when Dynamo gives up on some code."""
+    check = convert_frame.exceeds_recompile_limit
+
+    def checked(*args: Any, **kwargs: Any) -> tuple[bool, str]:
+        exceeded, kind = check(*args, **kwargs)
+        if exceeded and (wrapper := _running_backend()):
+            notify(sys._getframe(1).f_locals["code"], wrapper.compiler_fn, wrapper.kwargs)
+        return exceeded, kind
+
+    convert_frame.exceeds_recompile_limit = checked
+
+
+def _running_backend() -> Any:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "compile_wrapper":
+            return _backend_wrapper(frame.f_locals.get("self"))
+    return None
 
 
 # Several ranks
@@ -199,6 +215,7 @@ def is_under_fsdp(module: Any) -> bool:
 class CompiledCall(NamedTuple):
     function: Any
     arguments: list[Any]
+    notes: dict[str, Any]  # for the caller to fill; it lasts as long as the call
 
 
 def compiled_calls() -> Iterator[CompiledCall]:
@@ -206,7 +223,8 @@ def compiled_calls() -> Iterator[CompiledCall]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "compile_wrapper":
             local = frame.f_locals
-            yield CompiledCall(local["fn"], [*local["args"], *local["kwargs"].values()])
+            arguments = [*local["args"], *local["kwargs"].values()]
+            yield CompiledCall(local["fn"], arguments, local.setdefault("fp8_fx_notes", {}))
 
 
 def replace_backend_options(options: dict[str, Any]) -> None:
@@ -228,16 +246,30 @@ def uncompiled(target: Any) -> Any:
             return target
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether a module, or its `forward`, has been compiled in place."""
+    forward = vars(module).get("forward")
+    return module._compiled_call_impl is not None or uncompiled(forward) is not forward
+
+
 def compile_arguments(compiled: Any) -> dict[str, Any] | None:
     """The keyword arguments that `torch.compile` passes to the backend of its result."""
-    if isinstance(compiled, OptimizedModule):
-        context = compiled.dynamo_ctx
-    elif inspect.isfunction(compiled) and compiled.__code__.co_name == "compile_wrapper":
-        context = inspect.getclosurevars(compiled).nonlocals["self"]
-    else:
-        return None
-    wrapper = _backend_wrapper(context)
+    wrapper = _backend_wrapper(_context_of(compiled))
     return wrapper and wrapper.kwargs
+
+
+def backend_of(compiled: Any) -> Any:
+    """The backend function of a result of `torch.compile`. None for Inductor."""
+    wrapper = _backend_wrapper(_context_of(compiled))
+    return wrapper and wrapper.compiler_fn
+
+
+def _context_of(compiled: Any) -> Any:
+    if isinstance(compiled, OptimizedModule):
+        return compiled.dynamo_ctx
+    if inspect.isfunction(compiled) and compiled.__code__.co_name == "compile_wrapper":
+        return inspect.getclosurevars(compiled).nonlocals["self"]
+    return None
 
 
 def _backend_wrapper(context: Any) -> Any:

@@ -1,3 +1,6 @@
+import functools
+import threading
+import weakref
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -9,14 +12,59 @@ from torch.overrides import TorchFunctionMode
 
 import fp8_fx
 from fp8_fx import ops
+from fp8_fx.ops import dispatch
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def compiled(model, *, dynamic=None, fullgraph=False, **options):
-    return torch.compile(
+def launch_count():
+    """How often the FP8 op has multiplied by a weight in this process."""
+    return _launches
+
+
+def _counting(codes, real=dispatch.usage_of):
+    global _launches
+    _launches += 1
+    return real(codes)
+
+
+_launches, dispatch.usage_of = 0, _counting
+
+
+def compiled(model, *, dynamic=None, fullgraph=False, runs_fp8=True, **options):
+    """With `runs_fp8`, a call fails unless a graph was rewritten and the FP8 op ran."""
+    fast = torch.compile(
         model, backend="fp8_fx", dynamic=dynamic, fullgraph=fullgraph, options=options or None
     )
+    if not runs_fp8:
+        return fast
+    target, rewritten, thread = weakref.ref(fast), [], threading.local()
+
+    def start(*_):
+        thread.before = launch_count()
+
+    def check(_module, inputs, _output):
+        replays = "mode" in options and DEVICE.type == "cuda"  # A CUDA graph runs no Python.
+        empty = any(torch.is_tensor(each) and not each.numel() for each in inputs)
+        assert launch_count() > thread.before or replays or empty, "the FP8 op did not run"
+        if not rewritten:
+            layers = fp8_fx.report(target()).layers.values()
+            rewritten.extend(each.name for each in layers if each.scheme and each.flops)
+        assert rewritten or empty, "no graph was rewritten"
+
+    if isinstance(fast, nn.Module):
+        fast.register_forward_pre_hook(start)
+        fast.register_forward_hook(check)
+        return fast
+
+    @functools.wraps(fast)
+    def checked(*args, **kwargs):
+        start()
+        result = fast(*args, **kwargs)
+        check(fast, args, result)
+        return result
+
+    return checked
 
 
 def _e4m3(values):
@@ -114,7 +162,9 @@ def mlp(*sizes):
 
 
 def schemes(fast):
-    return {name: layer.scheme for name, layer in fp8_fx.report(fast).layers.items()}
+    """The scheme in which a rewritten graph has run each layer. Being converted is not enough."""
+    layers = fp8_fx.report(fast).layers
+    return {name: x.scheme if x.kernel and x.flops else None for name, x in layers.items()}
 
 
 def fp8_calls(fast):

@@ -40,6 +40,9 @@ def test_precedence_before_and_after_json(name, key, setting):
     "entries, message",
     [
         ({"*": "row_wise"}, "unknown scheme 'row_wise'. Nearest: 'rowwise'"),
+        ({"*": "fp8"}, "Nearest: 'rowwise'"),
+        ({"*": "ROWWISE"}, "Nearest: 'rowwise'"),
+        ({"*": "NVFP4"}, "Nearest: 'nvfp4'"),
         ({"*": "None"}, "None .null in JSON. leaves"),
         ({"*": False}, "unknown scheme False"),
         ({"*": {"scale_up": 3}}, "unknown field 'scale_up'. Nearest: 'scale_ub'"),

@@ -70,7 +70,7 @@ def test_a_copied_graph_keeps_sources_static_marks_and_examples():
 def test_the_compiled_call_and_its_options_can_be_found(method):
     model, x = Layer(lambda m, x: x + 1), torch.ones(3, 4)
     seen = trace(model.forward if method else model, x, options={"ours": 1})
-    ((_, arguments),) = seen["calls"]
+    ((_, arguments, _),) = seen["calls"]
     assert arguments[0] is x
     assert torch_internals.uncompiled(seen["fast"]) == (model.forward if method else model)
     assert torch_internals.compile_arguments(seen["fast"]) == {"options": {"replaced": True}}

@@ -15,7 +15,8 @@ from fp8_fx.accuracy.tap import Product, Tap
 from fp8_fx.backend import rewrite_graph
 from fp8_fx.catalog import Catalog
 from fp8_fx.records import OutputError
-from fp8_fx.reporting.report import Report, gather
+from fp8_fx.reporting.gathering import gather
+from fp8_fx.reporting.report import Report
 from fp8_fx.sharding import local
 from fp8_fx.weights.tensor import FP8Weight
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import fx
 
 from fp8_fx import records, torch_internals
+from fp8_fx.backend import lapses
 from fp8_fx.backend.compiled import CompiledGraph
 from fp8_fx.backend.naming import find_scope
 from fp8_fx.backend.options import parse_options, snapshot
@@ -42,12 +44,18 @@ def _bound(graph: CompiledGraph, example_inputs: Sequence[Any]) -> Callable[...,
 
 
 def _record_break(ending: tuple[str, Any], backend: Any, arguments: dict[str, Any]) -> None:
-    if backend in (compile_graph, rewrite_graph):
+    if lapses.is_ours(backend):
         ledger = records.open_ledger(find_scope({}, {}, None).owner, options_key(**arguments))
         ledger.graph_breaks[records.GraphBreak.at(*ending)] = None
 
 
+def _record_limit(code: CodeType, backend: Any, arguments: dict[str, Any]) -> None:
+    if lapses.is_ours(backend):
+        lapses.note_recompile_limit(find_scope({}, {}, None), options_key(**arguments), code)
+
+
 torch_internals.watch_graph_breaks(_record_break)
+torch_internals.watch_recompile_limit(_record_limit)
 
 # An installed package is found through its entry point; a bare checkout is not.
 if "fp8_fx" not in torch.compiler.list_backends():

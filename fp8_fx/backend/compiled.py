@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fp8_fx import records, torch_internals
-from fp8_fx.backend import lowering
+from fp8_fx.backend import lapses, lowering
 from fp8_fx.backend.naming import Scope, find_scope
 from fp8_fx.backend.options import Options
 from fp8_fx.backend.verdicts import Uses, decide, describe, plan
@@ -154,10 +154,16 @@ class CompiledGraph:
                 variant = self._compile(rewritten, plans, inputs if tracing else None, packed)
                 self.variants[tuple(plans.items())] = variant
 
-        layers = describe(self.uses, weights, scope, decisions, rewritten, self.options.kernel)
+        copies = {at: shadow.packed.codes for at, shadow in shadows}
+        layers = describe(
+            self.uses, weights, scope, decisions, rewritten, self.options.kernel, copies
+        )
         names = {position: places[0].layer for position, places in scope.places.items()}
         modules = scope.catalog.modules
         records.add(scope.owner, modules, self.options_key, variant.record, names, layers)
+        lapses.note_generate(scope, self.options_key)
+        if variant.record.lapse:
+            lapses.note(scope, self.options_key, variant.record.lapse)
 
         key = tuple(map(id, self.pick_weights(inputs)))
         owners = [modules.get(p.path) for each in scope.places.values() for p in each]

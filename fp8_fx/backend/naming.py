@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from fp8_fx import torch_internals
 from fp8_fx.catalog import Catalog, Place, roots_of
 from fp8_fx.recipe import Recipe
 from fp8_fx.records import model_of_function
+from fp8_fx.torch_internals import CompiledCall
 
 
 class Scope(NamedTuple):
@@ -25,25 +26,30 @@ def find_scope(
     """Names come from the identity of tensors: Dynamo's own are relative to the traced frame."""
     scopes = []
     for call in torch_internals.compiled_calls():
-        roots = roots_of(call.function, call.arguments)
         function = torch_internals.uncompiled(call.function)
-        function = getattr(function, "__func__", function)
-        scopes.append((function, roots, Catalog(roots, recipe)))
-        if not weights or any(scopes[-1][2].users(each) for each in weights.values()):
+        scopes.append((getattr(function, "__func__", function), _catalog(call, weights.values())))
+        if not weights or any(scopes[-1][1].users(each) for each in weights.values()):
             scopes = scopes[-1:]
             break
-    function, roots, catalog = scopes[0] if scopes else (find_scope, {}, Catalog({}, recipe))
+    function, catalog = scopes[0] if scopes else (find_scope, Catalog({}))
 
     places = {
         position: catalog.users(weight) or [Place(_readable(sources[position]), None, "")]
         for position, weight in weights.items()
     }
-    if recipe is not None:
-        recipe.check(catalog.names | {each[0].layer for each in places.values()})
-    owner = roots.get("", function)
+    catalog = catalog.under(recipe, [each[0].layer for each in places.values()])
+    owner = catalog.modules.get("", function)
     if owner is not function:
         model_of_function[function] = weakref.ref(owner)
     return Scope(owner, catalog, places)
+
+
+def _catalog(call: CompiledCall, weights: Collection[Tensor]) -> Catalog:
+    """The graphs of one call share it, or a model with many graph breaks would bind slowly."""
+    catalog = call.notes.get("catalog")
+    if catalog is None or not all(map(catalog.holds, weights)):
+        catalog = call.notes["catalog"] = Catalog(roots_of(call.function, call.arguments))
+    return catalog
 
 
 def _readable(source: str) -> str:

@@ -16,6 +16,7 @@ from fp8_fx.passes.match import Match, Refusal, Survey
 from fp8_fx.passes.pipeline import Rewritten
 from fp8_fx.records import Layer, Reason
 from fp8_fx.sharding import local
+from fp8_fx.usage import usage_of
 from fp8_fx.weights.packing import allocate, misfit, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -85,8 +86,9 @@ def _strict_error(name: str, reason: Reason) -> RuntimeError:
 
 def describe(
     uses: Uses, weights: Mapping[int, Tensor], scope: Scope, decisions: Mapping[int, Decision],
-    rewritten: Rewritten, kernel: str,
+    rewritten: Rewritten, kernel: str, copies: Mapping[int, Tensor],
 ) -> list[Layer]:  # fmt: skip
+    """`copies` has the codes of the weights that keep their originals."""
     fused: dict[int, list[str]] = defaultdict(list)
     for note in rewritten.notes:
         fused[note.position] += note.fused
@@ -109,14 +111,15 @@ def describe(
             else _flops(uses.refusals[position].node, shape),
         }
         if setting:
-            card = card_of(weight.device)
+            card, converted = card_of(weight.device), isinstance(weight, FP8Weight)
             scheme = scheme_on(card, setting.scheme)
             facts |= {
                 "scheme": scheme,
                 "bytes_after": allocate(shape, setting, "meta").nbytes,
-                "keeps_original": not isinstance(weight, FP8Weight),
+                "keeps_original": not converted,
                 "fused": tuple(dict.fromkeys(fused[position])),
                 "kernel": kernel,
+                "_usage": usage_of(weight.codes if converted else copies[position]),
             }
         for place in scope.places[position]:
             # A table that is only passed to an opaque op is most likely just looked up there.

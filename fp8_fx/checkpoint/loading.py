@@ -114,14 +114,14 @@ class _Writer:
         add_bias(module, zeros)
 
     def write_plain(self, step: Step) -> None:
-        shard = local(names.tensor_at(self.catalog, step.places[0]))
+        shard = local(self.catalog.tensor_at(step.places[0]))
         if step.separates or shard.is_meta or isinstance(shard, FP8Weight):
             shard = self._replace(step.places)
         with torch.inference_mode(shard.is_inference()), torch.no_grad():
             step.weight.read_values(shard)
 
     def write_quantized(self, step: Step, setting: Setting) -> None:
-        old, weight = names.tensor_at(self.catalog, step.places[0]), step.weight
+        old, weight = self.catalog.tensor_at(step.places[0]), step.weight
         held = local(old)
         packed = compact(weight.read_packed(setting, old.dtype, self._device_of(old)))
         alike = isinstance(held, FP8Weight) and held.setting == setting
@@ -144,7 +144,7 @@ class _Writer:
 
     def _replace(self, places: Sequence[Place]) -> Tensor:
         """Give `places` a new unwritten tensor, and return this rank's part."""
-        old = names.tensor_at(self.catalog, places[0])
+        old = self.catalog.tensor_at(places[0])
         shard = torch.empty(local(old).shape, dtype=old.dtype, device=self._device_of(old))
         new = sharded_like(old, shard)
         if isinstance(old, nn.Parameter):

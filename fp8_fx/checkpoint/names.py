@@ -50,10 +50,6 @@ def places_of(catalog: Catalog) -> dict[str, Place]:
     return places
 
 
-def tensor_at(catalog: Catalog, place: Place) -> Tensor:
-    return getattr(catalog.modules[place.path], place.attribute)
-
-
 def find_sources(
     model: nn.Module, wanted: Collection[str], entries: Mapping[str, Entry]
 ) -> tuple[dict[str, Source], set[str]]:

@@ -62,7 +62,7 @@ class Plan:
                 self.sources.setdefault(name, self.sources[followed])
         sharers: dict[int, dict[str, Place]] = defaultdict(dict)
         for name, place in places.items():
-            sharers[id(names.tensor_at(catalog, place))][name] = place
+            sharers[id(catalog.tensor_at(place))][name] = place
         missing = [name for each in sharers.values() for name in self._plan_tensor(each)]
         if missing:
             raise ValueError(f"The checkpoint lacks {names.listed(missing)}.")
@@ -76,7 +76,7 @@ class Plan:
     def _plan_tensor(self, places: Mapping[str, Place]) -> list[str]:
         """Plan for one tensor, under all its names. Return them if the checkpoint has none."""
         first = next(iter(places.values()))
-        module, tensor = self.catalog.modules[first.path], names.tensor_at(self.catalog, first)
+        module, tensor = self.catalog.modules[first.path], self.catalog.tensor_at(first)
         if tensor.is_meta and hasattr(module, "_hf_hook"):
             raise ValueError(f"{first.layer!r} is offloaded. Load before adding offload hooks.")
         if any(each.is_partial() for each in getattr(tensor, "placements", ())):
@@ -122,7 +122,7 @@ class Plan:
         return []
 
     def _plan_new_bias(self, name: str, place: Place) -> None:
-        weight = names.tensor_at(self.catalog, place._replace(attribute="weight"))
+        weight = self.catalog.tensor_at(place._replace(attribute="weight"))
         if is_sharded(weight):
             raise ValueError(f"The checkpoint has {name!r}. Add that bias before sharding.")
         bias = torch.empty(weight.shape[0], dtype=weight.dtype, device="meta")

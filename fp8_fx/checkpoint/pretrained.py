@@ -126,7 +126,7 @@ def _widen(model: nn.Module, patterns: list[str]) -> None:
     """Some tensors stay in fp32 whatever the model's dtype, such as DeepSeek's routing bias."""
     named = catalog.Catalog({"": model})
     for name, place in names.places_of(named).items():
-        tensor = names.tensor_at(named, place)
+        tensor = named.tensor_at(place)
         listed = any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
         if listed and tensor.is_floating_point():
             tensor.data = tensor.data.float()

@@ -59,7 +59,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def _compress(catalog: Catalog) -> tuple[Compressed, dict[str, Any] | None]:
     model, places = catalog.modules[""], names.places_of(catalog)
-    tensors = {name: names.tensor_at(catalog, place) for name, place in places.items()}
+    tensors = {name: catalog.tensor_at(place) for name, place in places.items()}
     for name, tensor in tensors.items():
         if is_sharded(tensor):
             raise ValueError(f"{name!r} is sharded. Save the model before sharding it.")

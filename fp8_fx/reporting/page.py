@@ -29,7 +29,7 @@ def _template() -> jinja2.Template:
 
 def as_html(
     layers: Sequence[Layer], graphs: Sequence[Graph], breaks: Sequence[GraphBreak],
-    error: OutputError | None, module: str, step: str | None,
+    error: OutputError | None, warnings: Sequence[str], module: str, step: str | None,
 ) -> str:  # fmt: skip
     changed = [(number, x) for number, x in enumerate(graphs, 1) if calls(x.after.graph)]
     return _template().render(
@@ -39,6 +39,7 @@ def as_html(
         unchanged=len(graphs) - len(changed),
         breaks=breaks,
         error=error,
+        warnings=warnings,
         module=module,
         step=step,
     )

@@ -11,7 +11,8 @@ from fp8_fx.records import Layer, OutputError
 class Totals(NamedTuple):
     rewritten: int
     left_alone: int
-    flop_share: float  # of the linears' FLOPs, in quantized layers
+    weight_share: float  # of all layers' weights, in quantized layers
+    flop_share: float  # the same of the FLOPs in graphs, or without graphs `weight_share`
     bytes_before: int  # of the quantized layers' weights
     bytes_after: int
     bytes_held: int  # of originals that are in memory beside their quantized copies
@@ -19,14 +20,26 @@ class Totals(NamedTuple):
 
 def totals(layers: Sequence[Layer]) -> Totals:
     rewritten = [layer for layer in layers if layer.scheme]
+    names = {layer.name for layer in layers}
+    # A product of two activations is listed, and has no weight.
+    distinct = [x for x in layers if x.shares_with not in names and x.bytes_before]
+    quantized = [layer for layer in distinct if layer.scheme]
+    weights, flops = (sum(math.prod(x.shape) for x in distinct), sum(x.flops for x in layers))
+    share = sum(math.prod(layer.shape) for layer in quantized) / max(weights, 1)
     return Totals(
-        len(rewritten),
-        len(layers) - len(rewritten),
-        sum(layer.flops for layer in rewritten) / max(sum(layer.flops for layer in layers), 1),
-        sum(layer.bytes_before for layer in rewritten),
-        sum(layer.bytes_after for layer in rewritten),
-        sum(layer.bytes_before for layer in rewritten if layer.keeps_original),
+        rewritten=len(rewritten),
+        left_alone=len(layers) - len(rewritten),
+        weight_share=share,
+        flop_share=sum(layer.flops for layer in rewritten) / flops if flops else share,
+        bytes_before=sum(layer.bytes_before for layer in quantized),
+        bytes_after=sum(layer.bytes_after for layer in quantized),
+        bytes_held=sum(layer.bytes_before for layer in quantized if layer.keeps_original),
     )
+
+
+def percent(share: float) -> str:
+    """Never 0% or 100% unless it is exactly that."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
 
 
 def size(count: float) -> str:
@@ -60,6 +73,10 @@ class Row(NamedTuple):
     def key(self) -> str:
         first, *others = dict.fromkeys(layer.key for layer in self.layers)
         return (first or "") + (f" and {len(others)} more" if others else "")
+
+    @property
+    def kernel(self) -> str:
+        return self.first.kernel or ("has not run" if self.first.scheme else "")
 
     @property
     def speedup(self) -> str:
@@ -125,11 +142,6 @@ def reasons(rows: Iterable[Row]) -> dict[tuple[str, str | None], list[str]]:
         if row.first.reason:
             found[row.first.reason, row.first.remedy].append(row.name)
     return found
-
-
-def flops_note(layers: Iterable[Layer]) -> str:
-    count = sum(not layer.flops for layer in layers)
-    return f"The share of FLOPs leaves out layers that are in no graph: {count}." if count else ""
 
 
 def prediction_note(layers: Iterable[Layer]) -> str:

@@ -8,16 +8,20 @@ from fp8_fx.reporting.table import Row, size
 
 
 def as_text(
-    layers: Sequence[Layer], graphs: int, breaks: Sequence[GraphBreak], error: OutputError | None
+    layers: Sequence[Layer],
+    graphs: int,
+    breaks: Sequence[GraphBreak],
+    error: OutputError | None,
+    warnings: Sequence[str],
 ) -> str:
     rows = table.fold(layers)
-    lines = _summary(layers, graphs, len(breaks))
+    lines = _summary(layers, graphs, len(breaks), warnings)
     if error:
         lines.append(f"Measured error of the output: {table.output_text(error)}.")
     if worst := table.noisiest(layers):
         lines.append(f"Lowest SNR: {', '.join(f'{x.name} ({x.snr:.1f} dB)' for x in worst)}.")
     lines += ["", *_aligned([_cells(row) for row in rows])]
-    lines += filter(None, [table.prediction_note(layers), table.flops_note(layers)])
+    lines += filter(None, [table.prediction_note(layers)])
     for (reason, remedy), names in table.reasons(rows).items():
         lines += ["", f"Left alone: {', '.join(names)}", f"  Why: {reason}.", f"  {remedy}"]
     for each in breaks:
@@ -26,17 +30,22 @@ def as_text(
     return "\n".join(lines)
 
 
-def _summary(layers: Sequence[Layer], graphs: int, breaks: int) -> list[str]:
-    rewritten, left_alone, share, before, after, held = table.totals(layers)
+def _summary(
+    layers: Sequence[Layer], graphs: int, breaks: int, warnings: Sequence[str]
+) -> list[str]:
+    totals = table.totals(layers)
+    caveat = ", but not in every call" if warnings else ""
     lines = [
-        f"Layers: {rewritten} in FP8, {left_alone} left alone. "
-        f"Linear FLOPs in FP8: {share:.0%}. Graphs: {graphs}. Graph breaks: {breaks}.",
-        f"Weights of the FP8 layers: {size(before)} before, {size(after)} after.",
+        f"Matrix weights in FP8: {table.percent(totals.weight_share)}{caveat}.",
+        *(f"Warning: {each}" for each in warnings),
+        f"Layers: {totals.rewritten} in FP8, {totals.left_alone} left alone. "
+        f"Graphs: {graphs}. Graph breaks: {breaks}.",
+        f"Weights of the FP8 layers: {size(totals.bytes_before)} before, "
+        f"{size(totals.bytes_after)} after.",
     ]
-    if held:
-        lines.append(
-            f"Both copies are in memory: fp8_fx.quantize_ frees the originals ({size(held)})."
-        )
+    if totals.bytes_held:
+        held = size(totals.bytes_held)
+        lines.append(f"Both copies are in memory: fp8_fx.quantize_ frees the originals ({held}).")
     return lines
 
 
@@ -48,7 +57,7 @@ def _cells(row: Row) -> dict[str, str]:
         "scheme": row.first.scheme or "left alone",
         "key": row.key,
         "fused": " ".join(row.first.fused),
-        "kernel": row.first.kernel or "",
+        "kernel": row.kernel,
         "SNR, dB": row.snr,
         "predicted speed-up": ", ".join(filter(None, [row.speedup, row.payoff])),
     }

@@ -1,6 +1,7 @@
 """Act on all the weights of a model."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from fp8_fx.catalog import Catalog, Place, is_transposed, own_matrices
 from fp8_fx.problem import FLOATS, Packed
+from fp8_fx.records import Reason
 from fp8_fx.schemes import SCHEMES, Setting
 from fp8_fx.sharding import local, sharded_like
 from fp8_fx.weights.layers import NVFP4Linear
@@ -17,6 +19,10 @@ from fp8_fx.weights.shadow import fits, shadows
 from fp8_fx.weights.tensor import FP8Weight
 
 ADDED_BIAS = "_fp8_fx_added_bias"
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 # Quantizes a module's [outputs, inputs] matrix, or its stack of them.
 Packer = Callable[[Place, nn.Module, Tensor, Setting], Packed]
 
@@ -28,23 +34,64 @@ def is_convertible(weight: Tensor) -> bool:
     return is_plain and shard.dtype in FLOATS and shard.numel() > 0
 
 
-def quantize_in_place(catalog: Catalog, packer: Packer | None = None) -> None:
-    # Only names are listed: a list of the weights would keep every original alive.
+def obstacle(catalog: Catalog, place: Place, setting: Setting) -> Reason | None:
+    """Why `quantize_` cannot convert one of a model's matrices, if it cannot."""
+    module, weight = catalog.modules[place.path], catalog.tensor_at(place)
+    if isinstance(module, _CONVOLUTIONS):
+        remedy = "Only linears run in FP8. An nn.Linear can replace a 1×1 convolution."
+        return Reason("it is a convolution", remedy)
+    if not catalog.is_linear(place):
+        why = "it is no linear layer's weight, and no compiled graph has multiplied by it"
+        return Reason(why, "Compile its module, which rewrites it or says why not.")
+    if weight.dtype not in FLOATS:
+        remedy = "Keep it in bfloat16, float16 or float32, without layerwise casting."
+        return Reason(f"its weight is stored as {weight.dtype}", remedy)
+    if not is_convertible(weight):
+        why = "its weight is empty, a buffer, or of a tensor subclass"
+        return Reason(why, "Make it an ordinary parameter.")
+    return misfit(setting, oriented(local(weight).shape, is_transposed(module))[-1])
+
+
+def plan_conversion(catalog: Catalog) -> dict[Place, tuple[Setting, list[Place]]]:
+    """What `quantize_` would convert: the setting and all users of each weight, by its first."""
     planned = {}
     for place, weight in catalog.linears():
-        if not is_convertible(weight):
-            continue
         users = catalog.users(weight)
-        setting, weight = catalog.decide(weight, users).setting, local(weight)
-        if setting:
-            if weight.is_meta:
-                raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
-            shape = oriented(weight.shape, is_transposed(catalog.modules[place.path]))
-            if reason := misfit(setting, shape[-1]):
+        setting = catalog.decide(weight, users).setting
+        if setting and not obstacle(catalog, place, setting):
+            planned[users[0]] = setting, users
+    return planned
+
+
+def warn_of_leftovers(catalog: Catalog) -> None:
+    """After a conversion. What the recipe or a default leaves alone is no surprise."""
+    converted, left = 0, Counter[str]()
+    for place, weight in {id(each): (place, each) for place, each in catalog.matrices()}.values():
+        decision = catalog.decide(weight, catalog.users(weight))
+        if isinstance(local(weight), FP8Weight):
+            converted += weight.numel()
+        elif decision.selected:
+            reason = obstacle(catalog, place, decision.setting) if decision.setting else None
+            reason = reason or decision.reason
+            assert reason is not None
+            left[reason.why] += weight.numel()
+            if decision.setting and catalog.is_linear(place) and is_convertible(weight):
                 warnings.warn(f"fp8_fx leaves {place.layer!r} alone: {reason.why}.", stacklevel=3)
-            else:
-                planned[users[0]] = setting, users
-    weight = None  # type: ignore[assignment]
+    if left.total() > converted:
+        warnings.warn(
+            f"fp8_fx.quantize_ left {left.total() / (left.total() + converted):.0%} of the "
+            f"selected weights unconverted. The commonest reason: {left.most_common(1)[0][0]}. "
+            "fp8_fx.report(model) lists them.",
+            stacklevel=3,
+        )
+
+
+def quantize_in_place(catalog: Catalog, packer: Packer | None = None) -> None:
+    # Only names are listed: a list of the weights would keep every original alive.
+    planned = plan_conversion(catalog)
+    for place in planned:
+        if catalog.tensor_at(place).is_meta:
+            raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
     for first, (setting, users) in planned.items():
         module = catalog.modules[first.path]
         weight = local(getattr(module, first.attribute))

@@ -12,10 +12,12 @@ from fp8_fx import reference, torch_internals
 from fp8_fx.problem import E4M3, Packed
 from fp8_fx.schemes import SCHEMES, Setting
 from fp8_fx.torch_internals import return_and_correct_aliasing, tree_leaves, tree_map_only
+from fp8_fx.usage import usage_of
 from fp8_fx.weights.packing import oriented, pack, write
 from fp8_fx.weights.products import PRODUCTS
 
 FORMAT_VERSION = 2
+_OTHER_PRODUCTS = ("mv", "addmv", "baddbmm", "addbmm", "convolution")
 Layout = tuple[Sequence[int], Sequence[int], int]
 
 
@@ -139,6 +141,9 @@ class FP8Weight(Tensor):
             written = kwargs.get("out", args[0]) if torch_internals.schema_writes(func) else None
             if any(isinstance(each, FP8Weight) for each in tree_leaves(written)):
                 raise _refusal(f"`{name}`")
+            for each in args if name in PRODUCTS or name in _OTHER_PRODUCTS else ():
+                if isinstance(each, FP8Weight):
+                    usage_of(each.codes).dequantized = True
             args, kwargs = tree_map_only(FP8Weight, FP8Weight.dequantize, (args, kwargs))
             return func(*args, **kwargs)
 

@@ -218,7 +218,7 @@ def test_an_edited_or_reordered_recipe_takes_effect():
     spared = simulate(model, x, spared=[model[1].weight])
     assert_matches(compiled(model, recipe=dict(reversed(recipe.items())))(x), spared)
     recipe["[01]"] = None
-    assert_matches(compiled(model, recipe=recipe)(x), model(x))
+    assert_matches(compiled(model, recipe=recipe, runs_fp8=False)(x), model(x))
     assert_matches(first(x), simulate(model, x))
     assert schemes(first) == {"0": "rowwise", "1": "rowwise"}
 

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 import fp8_fx
 from fp8_fx import ops
-from fp8_fx.choice import select
+from fp8_fx.choice import tuner
 from tests.helpers import (
     DEVICE,
     Layer,
@@ -105,8 +105,8 @@ def test_a_tied_head_is_quantized_once_and_data_writes_are_seen(monkeypatch, mod
 
 def test_tunings_persist_and_add_no_guard(monkeypatch):
     model, _ = small()
-    fast, timings, real = compiled(model, dynamic=True), [], select.time_runners
-    monkeypatch.setattr(select, "time_runners", lambda *args: timings.append(1) or real(*args))
+    fast, timings, real = compiled(model, dynamic=True), [], tuner.time_runners
+    monkeypatch.setattr(tuner, "time_runners", lambda *args: timings.append(1) or real(*args))
     counters.clear()
     for _ in range(2):
         for tokens in (9, 13, 16, 70, 128):
@@ -121,7 +121,7 @@ def test_nothing_is_tuned_during_capture(monkeypatch):
     expected = simulate(model, x)
     fp8_fx.quantize_(model)(x)
     ops.choices.clear()
-    monkeypatch.setattr(select, "time_runners", None)
+    monkeypatch.setattr(tuner, "time_runners", None)
     graph = torch.cuda.CUDAGraph()
     with pytest.warns(UserWarning, match="during CUDA-graph capture"), torch.cuda.graph(graph):
         y = model(x)

@@ -215,11 +215,12 @@ def test_pickles_and_size(scheme, share):
 
 def test_nvfp4_leaves_a_ragged_layer_alone_with_a_reason():
     model, x = Layer(lambda m, x: m.odd(x), odd=nn.Linear(24, 8)), torch.randn(3, 24)
-    fast = compiled(model, recipe={"*": "nvfp4"})
+    fast = compiled(model, recipe={"*": "nvfp4"}, runs_fp8=False)
     assert torch.equal(fast(x), model(x))
     assert "multiple of 16 inputs" in fp8_fx.report(fast).layers["odd"].reason
-    with pytest.warns(UserWarning, match="leaves 'odd' alone"):
+    with pytest.warns(UserWarning, match="leaves 'odd' alone|left 100%") as caught:
         fp8_fx.quantize_(model, {"*": "nvfp4"})
+    assert len(caught) == 2
 
 
 @pytest.mark.parametrize("convert", [False, True])

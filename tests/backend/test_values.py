@@ -33,7 +33,7 @@ def run(request, monkeypatch):
         launches.clear()
         y = fast(x)
         record = fp8_fx.report(fast).layers["fc"]
-        assert (record.scheme, record.kernel) == (scheme, kernel)
+        assert (record.scheme, record.kernel) == (scheme, kernel if y.numel() else None)
         assert bool(launches) == (kernel == "fused" and y.numel() > 0)
         return y, fp8_linear(before(x), layer.weight, layer.bias, scheme)
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,10 @@ from torch.distributed.tensor.parallel import (
 from transformers import AutoModelForCausalLM
 
 import fp8_fx
-from fp8_fx import ops
+from fp8_fx import ops, reference
+from fp8_fx.choice import select, tuner
+from fp8_fx.choice.probe import Size
+from fp8_fx.problem import Problem
 from fp8_fx.schemes import SCHEMES
 from tests.helpers import Layer, assert_matches, compiled, fp8_calls, fp8_linear, mlp, schemes
 from tests.models import tiny
@@ -209,7 +213,7 @@ def fsdp_is_left_alone(mesh):
     model = copy.deepcopy(whole)
     for part in (*model, model):
         fully_shard(part, mesh=mesh)
-    fast = compiled(fp8_fx.quantize_(model))
+    fast = compiled(fp8_fx.quantize_(model), runs_fp8=False)
     with torch.no_grad():
         for _ in range(2):
             assert_matches(fast(x), whole(x))
@@ -219,9 +223,24 @@ def fsdp_is_left_alone(mesh):
     assert [(each.scheme, "FSDP" in each.reason) for each in layers] == [(None, True)] * 2
 
 
+def ranks_choose_the_same_kernel(mesh):
+    problem, rank = Problem(4, 32, (16,)), mesh.get_local_rank()
+    runners = dict.fromkeys(["fused a", "fused b"], functools.partial(reference.linear, problem))
+    times = {"fused a": 1 + rank, "fused b": 2 - rank}
+    with (
+        mock.patch.object(tuner, "time_runners", lambda *_: times),
+        mock.patch.object(tuner.store, "save"),
+    ):
+        ours = select.choose_on_gpu(problem, Size(4), torch.device("cpu"), "auto", runners).name
+    names = [None, None]
+    torch.distributed.all_gather_object(names, ours)
+    assert names == [ours, ours]
+
+
 @pytest.mark.parametrize(
     "check",
     [
+        ranks_choose_the_same_kernel,
         every_scheme,
         only_a_norm_of_the_sum_is_fused,
         the_bias_is_added_once,

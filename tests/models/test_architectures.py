@@ -91,10 +91,9 @@ def test_generate_on_the_wrapper_runs_uncompiled_and_the_report_says_so():
     fast = compiled(tiny.gpt2())
     fast.generate(tiny.tokens(), max_new_tokens=2)
     layer = fp8_fx.report(fast).layers["transformer.h.0.mlp.c_fc"]
-    assert layer.scheme is None and "model.compile" in layer.remedy
+    assert layer.scheme is None and "quantize_" in layer.remedy
 
 
-@torch.no_grad()
 @torch.no_grad()
 def test_a_converted_gpt2_runs_eagerly():
     model, x = tiny.gpt2(), tiny.tokens()

@@ -94,7 +94,7 @@ def test_the_default_encoder_through_inductor(monkeypatch):
 
 def test_an_option_that_is_not_spelled_out_is_reported():
     model, x = nn.MultiheadAttention(16, 2, add_zero_attn=True), torch.randn(5, 2, 16)
-    fast = compiled(model)
+    fast = compiled(model, runs_fp8=False)
     assert torch.equal(fast(x, x, x)[0], model(x, x, x)[0])
     reasons = [each.reason for each in fp8_fx.report(fast).layers.values()]
     assert len(reasons) == 2 and all("multi_head_attention_forward" in each for each in reasons)

@@ -62,7 +62,7 @@ def test_one_launch_with_the_bias(form, scheme, monkeypatch):
     for owners in (OWNERS, [1] * 6):
         y = fast(x, torch.tensor(owners, device=DEVICE))
         assert_matches(y, expected(model, x, owners, scheme))
-    (layer,) = fp8_fx.report(fast).layers.values()
+    layer = fp8_fx.report(fast).layers["flipped" if form == "rows" else ""]
     assert (layer.shape, layer.fused, len(launches)) == ((4, 136, 144), ("bias",), 2)
     assert layer.bytes_after <= 0.52 * layer.bytes_before and layer.flops == 2 * 6 * 136 * 144
 
@@ -90,7 +90,7 @@ def test_a_write_to_the_picked_experts_is_not_bypassed():
     written = stack(lambda m, x, e: (w := m.flipped[e], w.mul_(3), torch.bmm(x[:, None], w))[2])
     x, owners = torch.randn(6, 144, device=DEVICE).bfloat16(), torch.tensor(OWNERS, device=DEVICE)
     for each in (model, written):
-        fast = compiled(each)
+        fast = compiled(each, runs_fp8=False)
         assert torch.equal(fast(x, owners), each(x, owners))
         assert fp8_fx.report(fast).layers["flipped"].reason
 
@@ -164,7 +164,7 @@ def test_a_recipe_names_each_stack_and_a_loop_over_experts_is_explained():
         "experts.down_proj": None,
     }
     model.experts.config._experts_implementation = "eager"
-    fast = compiled(model)
+    fast = compiled(model, runs_fp8=False)
     assert torch.allclose(fast(x), model(x))
     layer = fp8_fx.report(fast).layers["experts.down_proj"]
     assert layer.scheme is None and "grouped_mm" in layer.remedy

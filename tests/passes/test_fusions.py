@@ -149,3 +149,22 @@ def test_random_graphs_equal_the_reference_applied_module_by_module(program, ext
     layers = nn.ModuleList(nn.Linear(8, 8, bias=index % 2) for index in range(4))
     fast, _ = check(Layer(forward, layers=layers), torch.randn(4, 8))
     assert " = torch._C._nn.linear(" not in fp8_fx.report(fast).graphs[0].after.code
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(
+    "fusion, forward",
+    [
+        ("gelu", lambda m, x: F.gelu(m.a(x))),
+        ("gate", lambda m, x: F.silu(m.a(x)) * m.b(x)),
+        ("siblings", lambda m, x: (m.a(x), m.b(x))),
+        ("residual", lambda m, x: x.sin() + m.a(x)),
+        ("quantization", lambda m, x: m.a(x)),
+    ],
+)
+def test_each_fusion_through_inductor(fusion, forward):
+    """tests/distributed has the norm's, which needs two ranks."""
+    model = Layer(forward, **linears("a", "b"))
+    kernel = "split" if fusion == "quantization" else "auto"
+    fast, fused = check(model, torch.randn(2, 3, 16), kernel=kernel)
+    assert fusion in fused["a"] and len(fp8_calls(fast)) == 1

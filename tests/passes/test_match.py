@@ -94,7 +94,7 @@ LEFT_ALONE = {
 def test_unsupported_products_keep_their_meaning_and_give_a_reason(reason):
     weight, x = torch.randn(16, 32), torch.randn(3, 32)
     model, twin = (Layer(LEFT_ALONE[reason], weight=weight.clone()) for _ in range(2))
-    fast = compiled(model)
+    fast = compiled(model, runs_fp8=False)
     for _ in range(2):
         torch.testing.assert_close(fast(x), twin(x))
     (layer,) = fp8_fx.report(fast).layers.values()
@@ -105,21 +105,21 @@ def test_unsupported_products_keep_their_meaning_and_give_a_reason(reason):
 def test_other_dtypes_are_left_alone(dtype):
     model, x = Layer(lambda m, x: F.linear(x, m.weight)), (torch.randn(3, 32) * 9).to(dtype)
     model.weight = nn.Parameter((torch.randn(16, 32) * 9).to(dtype), requires_grad=False)
-    fast = compiled(model)
+    fast = compiled(model, runs_fp8=False)
     assert torch.equal(fast(x), model(x))
     assert str(dtype) in fp8_fx.report(fast).layers[""].reason
 
 
 def test_a_parametrized_linear_is_reported_under_its_own_name():
     model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(32, 16)))
-    fast, x = compiled(model), torch.randn(3, 32)
+    fast, x = compiled(model, runs_fp8=False), torch.randn(3, 32)
     assert torch.equal(fast(x), model(x))
     layers = fp8_fx.report(fast).layers
     assert list(layers) == ["0"] and "computed in the graph" in layers["0"].reason
 
 
 def test_a_linear_of_two_activations_is_reported_and_a_matmul_is_not():
-    fast = compiled(lambda x, y: (F.linear(x, y), x @ y.T))
+    fast = compiled(lambda x, y: (F.linear(x, y), x @ y.T), runs_fp8=False)
     fast(torch.randn(3, 32), torch.randn(16, 32))
     (layer,) = fp8_fx.report(fast).layers.values()
     assert "not a parameter" in layer.reason

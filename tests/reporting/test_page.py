@@ -49,9 +49,9 @@ def llama():
 def test_the_page_answers_what_was_rewritten_and_why_not(llama):
     page = Page(llama)
     for expected in [
-        "14layers rewritten",
+        "14layers in FP8",
         "1left alone",
-        "91%of linear FLOPs",
+        "91%of matrix weights in FP8",
         "245.8 kB → 65.02 kB",
         "0graph breaks",
         f"{llama.output_error.kl:.3g}output KL",
@@ -106,6 +106,7 @@ def test_narrowing_to_nothing_names_the_nearest(llama):
         llama.narrow(step="gates")
 
 
+@torch.no_grad()
 def test_a_graph_that_blocks_share_is_found_from_each():
     blocks = [Layer(lambda m, x: m.inner(x).relu(), inner=nn.Linear(8, 8)) for _ in range(3)]
     model = nn.Sequential(*blocks)
@@ -187,4 +188,4 @@ def test_a_long_graph_is_cut_and_says_so(monkeypatch):
 
 def test_an_empty_report_renders():
     report = fp8_fx.report(nn.ReLU())
-    assert "0layers rewritten" in Page(report).text and "Layers: 0 in FP8" in str(report)
+    assert "0layers in FP8" in Page(report).text and "Layers: 0 in FP8" in str(report)

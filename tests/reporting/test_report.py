@@ -30,12 +30,11 @@ def test_records_and_text():
     (graph,) = report.graphs
     assert [each.code.count("fp8_fx.linear") for each in (graph.before, graph.after)] == [0, 4]
     for expected in [
-        "Layers: 4 in FP8, 3 left alone. Linear FLOPs in FP8: 40%.",
+        "Matrix weights in FP8: 40%.\nLayers: 4 in FP8, 3 left alone.",
         "Both copies are in memory",
         "layers.{0-1,3-4}  4      32 × 32   rowwise",
         "will not pay off",
         "Speed-ups are predictions",
-        "The share of FLOPs leaves out layers that are in no graph: 1.",
         "Left alone: layers.2\n  Why: the recipe key 'layers.2' leaves it alone.",
         "Left alone: spare\n  Why: no compiled graph has used it",
     ]:

@@ -2,7 +2,11 @@
 
 import copy
 import gc
+import itertools
+import linecache
+import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fp8_fx
+from fp8_fx import catalog
 from fp8_fx.weights.shadow import shadows
 from tests.helpers import (
     Layer,
@@ -153,7 +158,10 @@ def test_a_tied_head_leaves_the_embedding_alone(monkeypatch, split):
 
 def test_a_write_by_another_compiled_graph_is_seen():
     model = mlp(32, 16)
-    fast, double = compiled(model), compiled(torch.no_grad()(lambda: model[0].weight.data.mul_(2)))
+    fast, double = (
+        compiled(model),
+        compiled(torch.no_grad()(lambda: model[0].weight.data.mul_(2)), runs_fp8=False),
+    )
     for _ in range(3):
         assert_matches(fast(X), simulate(model, X))
         double()
@@ -212,7 +220,7 @@ def test_inference_mode(built_inside):
 
 def test_meta_weights_are_left_alone_until_they_are_loaded():
     model = mlp(32, 16).to("meta")
-    fast = compiled(model)
+    fast = compiled(model, runs_fp8=False)
     assert fast(X.to("meta")).shape == (3, 16)
     assert "meta" in fp8_fx.report(fast).layers["0"].reason
     model.load_state_dict(mlp(32, 16).state_dict(), assign=True)
@@ -233,3 +241,69 @@ def test_deleting_the_model_frees_its_weights(converted):
     gc.collect()
     assert [each() for each in storages] == [None] * len(storages)
     assert report.layers["0"].scheme == "rowwise"
+
+
+@pytest.mark.parametrize("requantizing", [False, True])
+def test_an_interrupt_at_any_step_leaves_no_weight_stale(requantizing):
+    model, states = mlp(32, 16), [mlp(32, 16).state_dict() for _ in range(2)]
+    fast = compiled(model)
+    fast(X)
+
+    def interrupted_at(count):
+        def trace(frame, event, argument):
+            nonlocal count
+            if not frame.f_code.co_filename.endswith(("watch.py", "shadow.py", "packing.py")):
+                return None
+            # Leaving `with lock` is one step for a real signal, and has a line event of its own.
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            count -= event == "line" and "with lock" not in line
+            if count == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            fast(X)
+        except KeyboardInterrupt as interrupt:
+            return interrupt  # A notebook keeps it too, and with it every frame.
+        finally:
+            sys.settrace(None)
+
+    for count in itertools.count(1):
+        original = model[0].weight.data
+        if requantizing:
+            model[0].weight.data = -original
+        interrupt = interrupted_at(count)
+        model[0].weight.data = original
+        assert_matches(fast(X), simulate(model, X))
+        model.load_state_dict(states[count % 2])
+        assert_matches(fast(X), simulate(model, X))
+        if interrupt is None:
+            break
+    assert count > 20
+
+
+@torch.no_grad()
+def test_a_storage_can_be_freed_and_refilled():
+    model = mlp(32, 16)
+    fast, weight = compiled(model), model[0].weight
+    fast(X)
+    saved, size = -weight, weight.nbytes
+    weight.untyped_storage().resize_(0)
+    weight.untyped_storage().resize_(size)
+    weight.copy_(saved)
+    assert_matches(fast(X), simulate(model, X))
+
+
+@torch.no_grad()
+def test_a_call_with_many_graph_breaks_walks_the_model_once():
+    def block(m, x):
+        torch._dynamo.graph_break()
+        return m.fc(x)
+
+    model = nn.Sequential(*(Layer(block, fc=nn.Linear(32, 32)) for _ in range(40)))
+    fast = compiled(model, recipe={"3": None}, runs_fp8=False)
+    with mock.patch.object(catalog, "own_matrices", wraps=catalog.own_matrices) as visit:
+        y = fast(X)
+    assert visit.call_count == len(list(model.modules()))
+    assert_matches(y, simulate(model, X, spared=[model[3].fc.weight]))

@@ -1,0 +1,73 @@
+"""The layers that stay unquantized unless a recipe names them: heads, routers and adapters."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+_ADAPTER = re.compile(r"(.*\.)?lora_(embedding_)?[AB]\b")
+# PEFT moves a layer that it adapts or trains to one of these names inside it.
+_PEFT_SUFFIX = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)$")
+
+
+class Exemption(NamedTuple):
+    why: str
+    outermost: str  # the shortest name through which a recipe key selects the layer
+
+
+def exemption(
+    modules: Mapping[str, nn.Module], layer: str, name: str, tied: bool
+) -> Exemption | None:
+    """`layer` is a name in `modules`, and `name` is the same layer in the recipe's terms.
+
+    `tied` says that an embedding shares its weight.
+    """
+    if adapter := _ADAPTER.match(name):
+        return Exemption("LoRA adapters are small and are swapped often", adapter[0])
+    unwrapped = _PEFT_SUFFIX.sub("", name)
+    if tied or unwrapped.rpartition(".")[2] == "lm_head" or _is_task_head(modules, layer):
+        return Exemption("output heads lose too much accuracy in FP8", unwrapped)
+    if router := _router_around(modules, layer, name):
+        return Exemption("rounding in a router sends tokens to other experts", router)
+    return None
+
+
+def _is_task_head(modules: Mapping[str, nn.Module], layer: str) -> bool:
+    """Whether a linear of a transformers model lies outside its backbone and scores classes.
+
+    Heads go by dozens of names, but each has an output for every token or label, or one or two.
+    """
+    outputs, path = getattr(modules.get(layer), "out_features", None), layer
+    while outputs and path:
+        path = path.rpartition(".")[0]
+        model: Any = modules.get(path)
+        if _is_pretrained(model):
+            scores = outputs <= 2 or outputs in _class_counts(model.config)
+            return (
+                scores and sum(map(_is_pretrained, model.modules())) > 1
+            )  # Else it is a backbone.
+    return False
+
+
+def _is_pretrained(module: nn.Module | None) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _class_counts(config: Any) -> list[Any]:
+    counts = [value for key, value in vars(config).items() if "vocab" in key]
+    for key in config.sub_configs:
+        counts += _class_counts(inner) if (inner := getattr(config, key, None)) else []
+    return [*counts, config.num_labels, config.num_labels + 1]  # Detectors add "no object".
+
+
+def _router_around(modules: Mapping[str, nn.Module], layer: str, name: str) -> str | None:
+    """The name of the outermost router that a layer is, or is a part of."""
+    paths, parts, found = layer.split("."), name.split("."), None
+    while parts:
+        module, parent = modules.get(".".join(paths)), modules.get(".".join(paths[:-1]))
+        gates = parts[-1] in ("gate", "shared_expert_gate") and hasattr(parent, "experts")
+        if gates or parts[-1] == "router" or type(module).__name__.endswith("Router"):
+            found = ".".join(parts)
+        paths, parts = paths[:-1], parts[:-1]
+    return found

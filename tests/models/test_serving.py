@@ -1,0 +1,132 @@
+"""Models set up as the README says stay in FP8 on every step of every request."""
+
+import re
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+import fp8_fx
+from tests.helpers import DEVICE, fp8_calls, launch_count
+from tests.models import tiny
+
+SNIPPETS = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text("utf-8"), re.S
+)
+# Length, batch size and left padding. The first six take `model.compile` past the recompile limit.
+REQUESTS = [
+    *((5, 1, 0), (9, 1, 0), (17, 1, 0), (8, 2, 0), (8, 2, 3), (12, 4, 5)),
+    *((1, 1, 0), (3, 3, 1), (20, 2, 11), (6, 4, 0), (2, 1, 0), (7, 3, 4)),
+]
+STEPS = 3
+
+
+@pytest.mark.pretrained
+def test_the_readmes_snippets_run_as_they_stand(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    for snippet in SNIPPETS:
+        before = launch_count()
+        exec(snippet, scope)
+        assert launch_count() > before
+    printed = capsys.readouterr().out
+    assert "Paris" in printed and "Layers: 210 in FP8, 1 left alone" in printed
+    assert "Matrix weights in FP8: 100%" in printed
+
+
+class Steps(transformers.LogitsProcessor):
+    """How many weights the FP8 op has multiplied by in each step of `generate`."""
+
+    def __init__(self):
+        self.counts, self.last = [], launch_count()
+
+    def __call__(self, input_ids, scores):
+        self.counts.append(launch_count() - self.last)
+        self.last = launch_count()
+        return scores
+
+
+def request(model, length, batch, padding):
+    if model.config.model_type == "whisper":
+        features = torch.randn(min(batch, 2), 80, 3000, dtype=model.dtype, device=DEVICE)
+        features[0, :, length * 100 :] = 0
+        return {"input_features": features, "language": "en"}
+    mask = torch.ones(batch, length, dtype=torch.int64, device=DEVICE)
+    mask[0, :padding] = 0
+    return {"input_ids": torch.randint_like(mask, 5, 100) * mask, "attention_mask": mask}
+
+
+def assert_serves_in_fp8(model, compiles):
+    fp8_fx.quantize_(model).to(DEVICE)
+    (setup,) = (
+        x for each in SNIPPETS for x in re.findall(r"model\.generation_config.*?\n\)", each, re.S)
+    )
+    exec(setup, {"model": model, "CompileConfig": transformers.CompileConfig})
+    config = model.generation_config.compile_config
+    config._compile_all_devices = compiles  # On its own, transformers compiles only on a GPU.
+    config.mode = "default"  # The replay of a CUDA graph cannot be counted.
+    names = [name for name, layer in fp8_fx.report(model).layers.items() if layer.scheme]
+    # The encoder, and the decoder's keys and values of its output, run once for each request.
+    once = r"(^|\.)encoder\.|(EncDecAttention|encoder_attn)\.[kv]"
+    each_step = sum(not re.search(once, name) for name in names)
+    for shape in REQUESTS:
+        steps = Steps()
+        model.generate(
+            **request(model, *shape),
+            min_new_tokens=STEPS,
+            max_new_tokens=STEPS,
+            pad_token_id=0,
+            logits_processor=transformers.LogitsProcessorList([steps]),
+        )
+        assert steps.counts == [len(names), *[each_step] * (STEPS - 1)], shape
+    report = fp8_fx.report(model)
+    assert each_step and all(report.layers[name].kernel for name in names)
+    assert not report.warnings and (fp8_calls(model) or not compiles)
+
+
+def with_lora(model):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval()
+
+
+@pytest.mark.parametrize(
+    "build", [pytest.param(tiny.llama, marks=pytest.mark.inductor), lambda: with_lora(tiny.qwen2())]
+)
+def test_a_compiled_decode_step_serves_every_request(build):
+    assert_serves_in_fp8(build(), compiles=True)
+
+
+MODELS = {
+    "gpt2": ("openai-community/gpt2", transformers.AutoModelForCausalLM),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM),
+    "flan-t5": ("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM),
+    "whisper": ("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq),
+    "peft": ("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
+}
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", MODELS)
+def test_pretrained_models_serve_every_request(name, compiles):
+    model = MODELS[name][1].from_pretrained(MODELS[name][0], dtype=torch.float32)
+    assert_serves_in_fp8(with_lora(model) if name == "peft" else model, compiles)
+
+
+@pytest.mark.gpu
+@pytest.mark.inductor
+@pytest.mark.pretrained
+@pytest.mark.filterwarnings("error:fp8_fx")
+@torch.no_grad()
+def test_minilm_on_the_fused_kernel():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)("Eight bits", return_tensors="pt").to(
+        DEVICE
+    )
+    fast = torch.compile(model, backend="fp8_fx", options={"kernel": "fused"})
+    exact, ours = (each(**inputs)[0].mean(1).float() for each in (model, fast))
+    assert 0.99 < torch.cosine_similarity(exact, ours) < 1
+    assert {each.kernel for each in fp8_fx.report(fast).layers.values()} == {"fused"}
