@@ -19,7 +19,7 @@ test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
 		-k "not (others or second_process or triton_is_absent or shuffled or (candidate and many))" \
 		tests/backend/test_compile.py tests/kernels tests/distributed/test_sharding.py \
-		tests/passes/test_experts.py tests/test_ops.py tests/test_torch_internals.py $(ARGS)
+		tests/passes/test_experts.py tests/test_ops.py tests/test_compat.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import fp8_fx
-from fp8_fx import reference
-from fp8_fx.schemes import SCHEMES
+from fp8_fx.formats.schemes import SCHEMES
+from fp8_fx.kernels import reference
 
 PEERS = ("torchao", "scaled_mm")
 OTHER_SCHEMES = ("weight_only", "tensorwise", "blockwise", "nvfp4")

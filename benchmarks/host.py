@@ -11,13 +11,14 @@ from unittest import mock
 import torch
 from torch import nn
 
-from fp8_fx import ops, reference, torch_internals
+from fp8_fx import ops
 from fp8_fx.backend import compile_graph
-from fp8_fx.cards import H100
-from fp8_fx.choice.select import Choice
-from fp8_fx.kernels import launch
+from fp8_fx.compat import inductor
+from fp8_fx.kernels import launch, reference
+from fp8_fx.kernels.devices import H100
+from fp8_fx.kernels.problem import Problem
 from fp8_fx.kernels.tiles import candidate_tiles
-from fp8_fx.problem import Problem
+from fp8_fx.tuning.select import Choice
 
 
 def microseconds(call: Callable[[], Any], number: int) -> float:
@@ -30,7 +31,7 @@ def binding_and_passes(layers: int) -> None:
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         gc.collect()
         start = time.perf_counter()
-        with mock.patch.object(torch_internals, "inductor", lambda *_: lambda *inputs: None):
+        with mock.patch.object(inductor, "lower", lambda *_: lambda *inputs: None):
             run = compile_graph(module, inputs)
         passes = (time.perf_counter() - start) / layers * 1e3
         binding = microseconds(lambda: run(*inputs), 200) / layers

@@ -4,6 +4,7 @@ from fp8_fx.api import configure, explain, quantize_, refresh, report, suggest_r
 from fp8_fx.checkpoint import from_pretrained, load, save
 from fp8_fx.reporting.report import Report
 
+__version__ = "0.1.0"
 __all__ = [
     "Report",
     "configure",

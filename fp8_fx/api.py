@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fp8_fx import catalog
 from fp8_fx.accuracy import explanation, suggestion
-from fp8_fx.accuracy.batches import Batch
-from fp8_fx.accuracy.calibration import quantize_calibrated
-from fp8_fx.accuracy.stand_in import stand_in
-from fp8_fx.accuracy.statistics import observe
-from fp8_fx.backend.compiled import forget
+from fp8_fx.accuracy.calibration import observe, quantize_calibrated
+from fp8_fx.accuracy.running import Batch, twin_of
+from fp8_fx.compat.dynamo import register_backend
+from fp8_fx.model import catalog
+from fp8_fx.model.records import forget
 from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
 from fp8_fx.weights.convert import quantize_in_place, requantize, warn_of_leftovers
@@ -35,7 +34,7 @@ def quantize_(
     Without a recipe, it follows the one from `configure`, or else the default. `calibration` is
     batches of typical inputs, to which it fits the scales and the biases.
     """
-    seen = None if calibration is None else observe(stand_in(model, recipe), calibration)
+    seen = None if calibration is None else observe(twin_of(model, recipe), calibration)
     if recipe is not None:
         catalog.attach(model, recipe)
     forget(model)
@@ -72,3 +71,14 @@ def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int = 3) -> d
     A batch is a tensor, a tuple of arguments or a dict of keyword arguments.
     """
     return suggestion.suggest_recipe(model, batches, keep)
+
+
+def _compile_graph(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+    from fp8_fx.backend import compile_graph
+
+    return compile_graph(*args, **kwargs)
+
+
+# An installed package is found through its entry point; a bare checkout is not.
+if "fp8_fx" not in torch.compiler.list_backends():
+    register_backend(_compile_graph, name="fp8_fx")

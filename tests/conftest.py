@@ -30,4 +30,4 @@ def _fresh_compiler(request, monkeypatch, tmp_path):
     torch.compiler.reset()
     monkeypatch.setenv("FP8_FX_CACHE_DIR", str(tmp_path / "tunings"))
     if not request.node.get_closest_marker("inductor"):  # It takes seconds a graph.
-        monkeypatch.setattr("fp8_fx.torch_internals.inductor", lambda module, *_: module.forward)
+        monkeypatch.setattr("fp8_fx.compat.inductor.lower", lambda module, *_: module.forward)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 import fp8_fx
 from fp8_fx import ops
 from fp8_fx.ops import dispatch
+from fp8_fx.weights import copies
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -194,8 +195,6 @@ def record_launches(monkeypatch):
 
 def count_packings(monkeypatch):
     """A list that grows each time a weight is quantized."""
-    from fp8_fx.weights import shadow
-
-    packings, real = [], shadow.pack
-    monkeypatch.setattr(shadow, "pack", lambda *args: packings.append(1) or real(*args))
+    packings, real = [], copies.pack
+    monkeypatch.setattr(copies, "pack", lambda *args: packings.append(1) or real(*args))
     return packings

@@ -4,10 +4,11 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8_fx import ops, reference
-from fp8_fx.choice.select import Choice
+from fp8_fx import ops
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import Problem
 from fp8_fx.ops import dispatch
-from fp8_fx.problem import Problem
+from fp8_fx.tuning.select import Choice
 
 
 def arguments(count=1, grad=False):

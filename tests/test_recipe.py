@@ -4,9 +4,9 @@ import pytest
 from torch import nn
 
 import fp8_fx
-from fp8_fx.catalog import Catalog
-from fp8_fx.recipe import Recipe
-from fp8_fx.schemes import Setting
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.model.catalog import Catalog
+from fp8_fx.model.recipe import Recipe
 from tests.helpers import Layer
 
 RECIPE = {

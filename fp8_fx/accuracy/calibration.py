@@ -2,22 +2,78 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fp8_fx import reference
-from fp8_fx.accuracy.statistics import Inputs
-from fp8_fx.catalog import Catalog, Place
-from fp8_fx.problem import Packed
-from fp8_fx.schemes import SCHEMES, Setting
-from fp8_fx.sharding import is_sharded, local
+from fp8_fx.accuracy.observer import Observation, Observer
+from fp8_fx.accuracy.running import aside, each_batch
+from fp8_fx.compat.sharding import is_sharded, local
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import Packed
+from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed
 from fp8_fx.weights.convert import add_bias, quantize_in_place
 from fp8_fx.weights.packing import pack
 from fp8_fx.weights.tensor import FP8Weight
+
+
+class InputStatistics:
+    """Running figures over the tokens that met one weight."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.sums: Any = 0  # of each channel's values, and of their squares
+        self.amax: Any = None
+        self.through_bias = True  # Every product used the whole weight and its module's bias.
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.double()
+        self.count += len(rows)
+        self.sums = self.sums + torch.stack([rows.sum(0), rows.square().sum(0)])
+        amax = rows.abs().amax().float()
+        self.amax = amax if self.amax is None else self.amax.maximum(amax)
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.sums[0] / self.count).float()
+
+    @property
+    def importance(self) -> Tensor:
+        """Each channel's mean square, less the part whose error a bias can take back."""
+        mean, squares = self.sums / self.count
+        energy = (squares - mean.square()).clamp(min=0) if self.through_bias else squares
+        return (energy / energy.amax().clamp(min=torch.finfo().tiny)).float()
+
+
+def observe(model: nn.Module, batches: Iterable[Any]) -> dict[Place, InputStatistics]:
+    """Run the unquantized model. The keys are each weight's first user."""
+    catalog = Catalog({"": model})
+    observer = Observer(catalog)
+    seen: dict[Place, InputStatistics] = defaultdict(InputStatistics)
+
+    def note(product: Observation) -> Tensor:
+        first, *others = product.selected.users
+        rows, module = batch.tokens(product.x), catalog.modules[first.path]
+        # A tied decoder reads the weight the other way, and meets it with other channels.
+        as_stored = product.transposed == is_transposed(module)
+        if len(rows) and product.selected.weight.ndim == 2 and as_stored:
+            biased = is_linear(module) and product.bias is getattr(module, "bias", False)
+            seen[first].add(rows)
+            seen[first].through_bias &= biased and product.whole and not others
+        return product.exact
+
+    for batch in each_batch(batches, "Calibrating"):
+        with aside(model), observer.calling(note):
+            batch.run(model)
+    for place, inputs in seen.items():
+        if not inputs.amax.isfinite():
+            raise ValueError(f"Calibration gave {place.layer!r} an input that is not finite.")
+    return dict(seen)
+
 
 # Doubling a scale gives the same grid again, so one octave holds every choice. None clips.
 _STRETCHES = [2 ** (step / 16) for step in range(1, 16)]
@@ -25,7 +81,7 @@ _SLICE = 2**18  # elements, which keeps a CPU's temporaries in its cache
 _GPU_SLICE = 2**24
 
 
-def quantize_calibrated(catalog: Catalog, seen: Mapping[Place, Inputs]) -> None:
+def quantize_calibrated(catalog: Catalog, seen: Mapping[Place, InputStatistics]) -> None:
     skipped = defaultdict(list)
     skipped["are quantized already, and stay as they are"] = [
         place.layer for place, weight in catalog.linears() if isinstance(local(weight), FP8Weight)
@@ -56,7 +112,7 @@ def _why_unseen(weight: Tensor) -> str:
 
 
 def _calibrate(
-    packed: Packed, module: nn.Module, matrix: Tensor, setting: Setting, inputs: Inputs
+    packed: Packed, module: nn.Module, matrix: Tensor, setting: Setting, inputs: InputStatistics
 ) -> Packed:
     scheme, importance, mean = SCHEMES[setting.scheme], inputs.importance, inputs.mean
     elements = _SLICE if matrix.is_cpu else _GPU_SLICE

@@ -7,28 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_fx import torch_internals
-from fp8_fx.accuracy.batches import Batch
+from fp8_fx.accuracy.observer import Observation, Observer
 from fp8_fx.accuracy.outputs import Output, decibels, energies, main_output, mean_kl
-from fp8_fx.accuracy.stand_in import aside, stand_in
-from fp8_fx.accuracy.tap import Product, Tap
-from fp8_fx.backend import rewrite_graph
-from fp8_fx.catalog import Catalog
-from fp8_fx.records import OutputError
+from fp8_fx.accuracy.running import Batch, aside, twin_of, with_own_code
+from fp8_fx.compat.sharding import local
+from fp8_fx.model.catalog import Catalog
+from fp8_fx.model.records import OutputError, forget
 from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
-from fp8_fx.sharding import local
 from fp8_fx.weights.tensor import FP8Weight
 
 
 def explain(model: nn.Module, recipe: Mapping[str, Any] | None, batch: Batch) -> Report:
-    exact, ratios = _measure_layers(stand_in(model, recipe), batch)
-    twin = stand_in(model, recipe)
-    rewritten = torch.compile(twin, backend=rewrite_graph)
-    with aside(twin, compiling=True), torch_internals.scratch_caches():
+    from fp8_fx.backend import rewrite_graph
+
+    exact, ratios = _measure_layers(twin_of(model, recipe), batch)
+    twin = twin_of(model, recipe)
+    rewritten = torch.compile(with_own_code(twin), backend=rewrite_graph, dynamic=False)
+    with aside(twin, compiling=True):
         approximate = main_output(batch.run(rewritten))
 
     report = gather(twin)
+    forget(twin)  # It shares its weights with the model, and so would share their bindings.
     for name, layer in report.layers.items():
         if layer.scheme and name in ratios:
             report.layers[name] = dataclasses.replace(layer, snr=ratios[name])
@@ -43,15 +43,15 @@ def _measure_layers(model: nn.Module, batch: Batch) -> tuple[Output | None, dict
     """The exact output, and each layer's signal-to-noise ratio when its input is exact."""
     sums: dict[str, Tensor] = {}
 
-    def measure(product: Product) -> Tensor:
+    def measure(product: Observation) -> Tensor:
         if len(rows := batch.tokens(product.exact)):
             found = energies(rows, batch.tokens(product.quantized()))
             for place in product.selected.users:
                 sums[place.layer] = found + sums.get(place.layer, 0)
         return product.exact
 
-    tap = Tap(Catalog({"": model}))
-    with aside(model), tap.calling(measure):
+    observer = Observer(Catalog({"": model}))
+    with aside(model), observer.calling(measure):
         result = batch.run(model)
     return main_output(result), {name: decibels(each) for name, each in sums.items()}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx.torch_internals import tree_leaves
+from fp8_fx.compat.tensors import tree_leaves
 
 
 class Output(NamedTuple):

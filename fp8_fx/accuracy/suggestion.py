@@ -17,12 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_fx.accuracy.batches import Batch, each_batch
+from fp8_fx.accuracy.observer import Observation, Observer, Selected
 from fp8_fx.accuracy.outputs import main_output
-from fp8_fx.accuracy.stand_in import aside, stand_in
-from fp8_fx.accuracy.tap import Product, Selected, Tap
-from fp8_fx.catalog import ATTACHED, Catalog
-from fp8_fx.schemes import Setting
+from fp8_fx.accuracy.running import Batch, aside, each_batch, twin_of
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.model.catalog import ATTACHED, Catalog
 
 
 def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int) -> dict[
     entries, name = getattr(model, ATTACHED, ({}, ""))
     # The recipe of an enclosing model speaks of other names.
     recipe = {"*": Setting().scheme} | ({} if name else copy.deepcopy(entries))
-    scores = _scores(stand_in(model, recipe), batches)
+    scores = _scores(twin_of(model, recipe), batches)
     for worst in sorted(scores, key=scores.__getitem__, reverse=True)[:keep]:
         recipe |= {glob.escape(place.layer): None for place in worst.users}
     return recipe
@@ -40,10 +39,10 @@ def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int) -> dict[
 def _scores(model: nn.Module, batches: Iterable[Any]) -> dict[Selected, float]:
     scores: dict[Selected, float] = defaultdict(float)
     catalog = Catalog({"": model})
-    tap, generator = Tap(catalog), torch.Generator().manual_seed(0)
+    observer, generator = Observer(catalog), torch.Generator().manual_seed(0)
     for batch in each_batch(batches, "Ranking layers"):
         with aside(model, grad=True):
-            for selected, score in _score_batch(model, tap, batch, generator):
+            for selected, score in _score_batch(model, observer, batch, generator):
                 if not math.isfinite(score):
                     name = selected.users[0].layer
                     raise ValueError(f"The effect of {name!r} on the output is not finite.")
@@ -66,11 +65,11 @@ def _scores(model: nn.Module, batches: Iterable[Any]) -> dict[Selected, float]:
 
 
 def _score_batch(
-    model: nn.Module, tap: Tap, batch: Batch, generator: torch.Generator
+    model: nn.Module, observer: Observer, batch: Batch, generator: torch.Generator
 ) -> list[tuple[Selected, float]]:
     dials: dict[Tensor, Selected] = {}
 
-    def add_error(product: Product) -> Tensor:
+    def add_error(product: Observation) -> Tensor:
         """Times zero, so that only the gradient sees it: as `vᵀ J d` for each token."""
         with torch.no_grad():
             error = product.quantized() - product.exact
@@ -78,7 +77,7 @@ def _score_batch(
         dials[dial] = product.selected
         return product.exact + dial * error
 
-    with tap.calling(add_error):
+    with observer.calling(add_error):
         result = batch.run(model)
     output = main_output(result)
     if output is None or not output.values.requires_grad or not dials:

@@ -12,34 +12,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from fp8_fx import records, torch_internals
-from fp8_fx.backend import lapses, lowering
+from fp8_fx.backend import lapses
+from fp8_fx.backend.decisions import Uses, decide, describe, plan
 from fp8_fx.backend.naming import Scope, find_scope
 from fp8_fx.backend.options import Options
-from fp8_fx.backend.verdicts import Uses, decide, describe, plan
+from fp8_fx.compat import inductor
+from fp8_fx.compat.graphs import copy_graph, graph_break_of, is_plain, is_static, path_of
+from fp8_fx.compat.inductor import LateTracing, as_static_example, cache_tag, compile_lock
+from fp8_fx.compat.sharding import is_sharded, local
+from fp8_fx.kernels.problem import E4M3
+from fp8_fx.model import records
+from fp8_fx.ops.usage import Usage, usage_of
 from fp8_fx.passes import nodes
 from fp8_fx.passes.attention import open_attention
-from fp8_fx.passes.linears import Plan
+from fp8_fx.passes.linears import WeightPlan
 from fp8_fx.passes.match import is_weight, survey
-from fp8_fx.passes.pipeline import Rewritten, replay, rewrite
+from fp8_fx.passes.pipeline import Rewrite, Rewritten
 from fp8_fx.passes.shards import open_shards
-from fp8_fx.problem import E4M3
-from fp8_fx.sharding import is_sharded, local
-from fp8_fx.weights.shadow import Shadow, shadow_of
+from fp8_fx.tuning.store import source_hash
+from fp8_fx.weights.copies import FP8Copy, fp8_copy_of
 from fp8_fx.weights.tensor import FP8Weight
 from fp8_fx.weights.watch import Watch, read_only, watches
-
-_graphs: "weakref.WeakSet[CompiledGraph]" = weakref.WeakSet()
-
-
-def forget(model: nn.Module) -> None:
-    """Drop a model's records, and make every graph look up names and recipes on its next call."""
-    for graph in list(_graphs):
-        graph.bindings.clear()
-    for module in model.modules():
-        records.ledgers.pop(module, None)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -48,8 +43,15 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
     return lambda inputs: [inputs[position] for position in positions]
 
 
+def _unbind(graph: "weakref.ref[CompiledGraph]", key: tuple[int, ...], *_: Any) -> None:
+    if (alive := graph()) is not None:
+        alive.bindings.pop(key, None)
+
+
 @dataclass
 class Variant:
+    """The graph, rewritten and compiled for one combination of its weights' settings."""
+
     rewritten: Rewritten
     record: records.Graph
     compiled: Callable[..., Any]
@@ -62,57 +64,58 @@ class Variant:
 
 @dataclass
 class Binding:
+    """A variant, with the codes and scales of one set of weights."""
+
     variant: Variant
     packed: list[Tensor]
-    shadows: list[tuple[int, Shadow]]
-    stored: list[tuple[int, Tensor]]  # the codes of weights that are FP8 already
+    fp8_copies: list[tuple[int, FP8Copy]]
+    # Of weights that are FP8 already: the codes, their usage, and its count of rescalings.
+    stored: list[tuple[int, Tensor, Usage, int]]
     anchors: list[Any]  # weak references whose death retires this binding
-    rescalings: int
     watches_seen: int = -1
     read: list[tuple[int, Watch]] = field(default_factory=list)
 
     def update(self, inputs: Sequence[Any]) -> bool:
         """Requantize what has changed. False if a weight is not the one that was bound."""
-        for position, shadow in self.shadows:
+        for position, fp8_copy in self.fp8_copies:
             weight = inputs[position]
-            if not shadow.is_current(weight):
-                if not shadow.follows(weight):
+            if not fp8_copy.is_current(weight):
+                if not fp8_copy.follows(weight):
                     return False
-                shadow.update(weight)
-        for position, codes in self.stored:
-            if inputs[position].codes is not codes:
+                fp8_copy.update(weight)
+        for position, codes, usage, rescalings in self.stored:
+            if inputs[position].codes is not codes or usage.rescalings != rescalings:
                 return False
-        return self.rescalings == FP8Weight.rescalings
+        return True
 
 
 class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Options, options_key: str) -> None:
         self.options, self.options_key = options, options_key
-        self.before = torch_internals.copy_graph(module)
-        self.opened = torch_internals.copy_graph(module)
+        self.before = copy_graph(module)
+        self.opened = copy_graph(module)
         open_attention(self.opened.graph)
         open_shards(self.opened.graph)
-        ending = torch_internals.graph_break(module)
+        ending = graph_break_of(module)
         self.graph_break = records.GraphBreak.at(*ending) if ending else None
 
         inputs = self.opened.graph.find_nodes(op="placeholder")
         found = survey(self.opened)
         self.uses = Uses(found, inputs)
-        self.sources = {at: torch_internals.source_of(inputs[at]) for at in self.uses.positions}
+        self.paths = {at: ".".join(path_of(inputs[at])) for at in self.uses.positions}
         self.weights = [at for at, node in enumerate(inputs) if is_weight(node)]
         self.pick_weights = _picker(self.weights)
         self.sharded = any(is_sharded(nodes.example(node)) for node in inputs)
         self.only_read = [
             position
             for position, node in enumerate(inputs)
-            if (is_weight(node) or torch_internals.is_static(node))
-            and torch_internals.is_plain(local(nodes.example(node)))
+            if (is_weight(node) or is_static(node))
+            and is_plain(local(nodes.example(node)))
             and nodes.storage_of(node) not in found.written
         ]
-        self.late = torch_internals.LateTracing([nodes.example(node) for node in inputs])
-        self.variants: dict[tuple[tuple[int, Plan], ...], Variant] = {}
+        self.late = LateTracing([nodes.example(node) for node in inputs])
+        self.variants: dict[tuple[tuple[int, WeightPlan], ...], Variant] = {}
         self.bindings: dict[tuple[int, ...], Binding] = {}
-        _graphs.add(self)
 
     def run(self, *inputs: Any) -> Any:
         binding = self.bindings.get(tuple(map(id, self.pick_weights(inputs))))
@@ -141,20 +144,19 @@ class CompiledGraph:
 
     def bind(self, inputs: Sequence[Any], tracing: bool = False) -> Binding:
         weights = {position: inputs[position] for position in self.uses.positions}
-        scope = find_scope(weights, self.sources, self.options.recipe)
+        scope = find_scope(weights, self.paths, self.options.recipe)
         decisions = decide(self.uses, weights, scope, self.options.strict)
-        rescalings, plans = FP8Weight.rescalings, plan(decisions, weights)
-        with torch_internals.compile_lock:
+        plans = plan(decisions, weights)
+        with compile_lock:
             variant = self.variants.get(tuple(plans.items()))
-            rewritten = variant.rewritten if variant else None
-            if rewritten is None:
-                rewritten = rewrite(self.opened, plans, self.options.kernel, self.options.fusions)
-            packed, shadows, stored = self._pack(rewritten, plans, weights, scope)
+            passes = Rewrite(self.opened, plans, self.options.kernel, self.options.fusions)
+            rewritten = variant.rewritten if variant else passes.run()
+            packed, fp8_copies, stored = self._pack(rewritten, plans, weights, scope)
             if variant is None:
-                variant = self._compile(rewritten, plans, inputs if tracing else None, packed)
+                variant = self._compile(rewritten, passes, inputs if tracing else None, packed)
                 self.variants[tuple(plans.items())] = variant
 
-        copies = {at: shadow.packed.codes for at, shadow in shadows}
+        copies = {at: fp8_copy.packed.codes for at, fp8_copy in fp8_copies}
         layers = describe(
             self.uses, weights, scope, decisions, rewritten, self.options.kernel, copies
         )
@@ -166,20 +168,25 @@ class CompiledGraph:
             lapses.note(scope, self.options_key, variant.record.lapse)
 
         key = tuple(map(id, self.pick_weights(inputs)))
-        owners = [modules.get(p.path) for each in scope.places.values() for p in each]
-        living = [
-            *(each for each in owners if each is not None),
-            *(local(inputs[at]).untyped_storage() for at in self.weights),
+        holders = [
+            modules[p.path] for each in scope.places.values() for p in each if p.path in modules
         ]
-        bindings = self.bindings
-        anchors = [weakref.ref(each, lambda _: bindings.pop(key, None)) for each in living]
-        binding = bindings[key] = Binding(variant, packed, shadows, stored, anchors, rescalings)
+        unbind = functools.partial(_unbind, weakref.ref(self), key)
+        for holder in holders:
+            records.unbinders.setdefault(holder, {})[id(self), key] = unbind
+        living = [*holders, *(local(inputs[at]).untyped_storage() for at in self.weights)]
+        anchors = [weakref.ref(each, unbind) for each in living]
+        binding = self.bindings[key] = Binding(variant, packed, fp8_copies, stored, anchors)
         return binding
 
     def _pack(
-        self, rewritten: Rewritten, plans: dict[int, Plan], weights: dict[int, Tensor], scope: Scope
-    ) -> tuple[list[Tensor], list[tuple[int, Shadow]], list[tuple[int, Tensor]]]:
-        sources: dict[tuple[int, bool], Shadow | FP8Weight] = {}
+        self,
+        rewritten: Rewritten,
+        plans: dict[int, WeightPlan],
+        weights: dict[int, Tensor],
+        scope: Scope,
+    ) -> tuple[list[Tensor], list[tuple[int, FP8Copy]], list[Any]]:
+        sources: dict[tuple[int, bool], FP8Copy | FP8Weight] = {}
         packed = []
         for position, window, name in rewritten.added:
             weight, place = local(weights[position]), scope.places[position][0]
@@ -188,28 +195,41 @@ class CompiledGraph:
                 sources[key] = weight
             elif key not in sources:
                 owner, setting = scope.catalog.modules.get(place.path), plans[position].setting
-                sources[key] = shadow_of(owner, place.attribute, weight, setting, key[1])
+                sources[key] = fp8_copy_of(owner, place.attribute, weight, setting, key[1])
             whole = sources[key].packed
             with torch.inference_mode(False):
                 part = getattr(whole.channels(*window[1:]) if window else whole, name)
                 packed.append(part.view(torch.uint8) if part.dtype == E4M3 else part)
-        shadows = [(at, each) for (at, _), each in sources.items() if isinstance(each, Shadow)]
-        stored = [(at, w.codes) for (at, _), w in sources.items() if isinstance(w, FP8Weight)]
-        return packed, shadows, stored
+        fp8_copies = [(at, each) for (at, _), each in sources.items() if isinstance(each, FP8Copy)]
+        codes = [(at, w.codes) for (at, _), w in sources.items() if isinstance(w, FP8Weight)]
+        stored = [(at, each, usage_of(each), usage_of(each).rescalings) for at, each in codes]
+        return packed, fp8_copies, stored
 
     def _compile(
-        self, rewritten: Rewritten, plans: dict[int, Plan], inputs: Sequence[Any] | None,
+        self, rewritten: Rewritten, passes: Rewrite, inputs: Sequence[Any] | None,
         packed: list[Tensor],
     ) -> Variant:  # fmt: skip
         """`inputs` are Dynamo's examples, which exist only while it is tracing."""
         options = self.options
-        passes = functools.partial(replay, self.opened, plans, options.kernel, options.fusions)
-        record = records.Graph(self.before, rewritten.module, self.graph_break, passes)
+        record = records.Graph(self.before, rewritten.module, self.graph_break, passes.steps)
         if options.inductor is None:
             return Variant(rewritten, record, rewritten.module.forward, None)
         if inputs is not None:
-            compiled = lowering.lower(rewritten, inputs, packed, options.inductor)
+            compiled = _lower(rewritten, inputs, packed, options.inductor)
             return Variant(rewritten, record, compiled, None)
         with self.late.context():
-            compiled = lowering.lower(rewritten, self.late.examples, packed, options.inductor)
+            compiled = _lower(rewritten, self.late.examples, packed, options.inductor)
         return Variant(rewritten, record, compiled, self.late.assumptions())
+
+
+def _lower(
+    rewritten: Rewritten, inputs: Sequence[Any], packed: Sequence[Tensor], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """`inputs` are examples of the original graph's inputs, and `packed` of the added ones."""
+    examples = [inputs[position] for position in rewritten.kept]
+    examples += map(as_static_example, packed)
+    # Inductor may edit the graph it gets, and the report shows ours.
+    module = copy_graph(rewritten.module)
+    # Its caches know our ops by name only, but hold what they decomposed into.
+    with cache_tag(f"fp8_fx {source_hash()}"):
+        return inductor.lower(module, examples, options)

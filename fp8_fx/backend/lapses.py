@@ -3,9 +3,10 @@
 import warnings
 from types import CodeType
 
-from fp8_fx import records, torch_internals
 from fp8_fx.backend.naming import Scope
-from fp8_fx.records import Reason
+from fp8_fx.compat.dynamo import backend_of, is_compiled
+from fp8_fx.model import records
+from fp8_fx.model.records import Reason
 from fp8_fx.weights.convert import plan_conversion
 
 _CONVERT = "Call fp8_fx.quantize_(model) first: a converted model runs in FP8 uncompiled too."
@@ -18,7 +19,7 @@ def note_recompile_limit(scope: Scope, options_key: str, code: CodeType) -> None
     )
     lapse = Reason(why, _CONVERT)
     # The limit belongs to the code, so it also holds for models that reuse these graphs later.
-    for graph in records.open_ledger(scope.owner, options_key).graphs:
+    for graph in records.records_of(scope.owner, options_key).graphs:
         graph.lapse = lapse
     note(scope, options_key, lapse)
 
@@ -28,27 +29,29 @@ def note_generate(scope: Scope, options_key: str) -> None:
     decode_step = vars(scope.owner).get("_compiled_call")
     if decode_step is None:
         return
-    if not is_ours(torch_internals.backend_of(decode_step)):
+    if not is_ours(backend_of(decode_step)):
         why = "`generate` compiles the decode step with another backend, so it runs without FP8"
         note(scope, options_key, Reason(why, _CONVERT))
-    elif not any(map(torch_internals.is_compiled, scope.catalog.modules.values())):
+    elif not any(map(is_compiled, scope.catalog.modules.values())):
         why = "`generate` compiles only the decode step, so the prompt runs without FP8"
         note(scope, options_key, Reason(why, _CONVERT))
 
 
 def is_ours(backend: object) -> bool:
-    return getattr(backend, "__module__", None) == __package__
+    return str(getattr(backend, "__module__", "")).startswith("fp8_fx.")
 
 
 def note(scope: Scope, options_key: str, lapse: Reason) -> None:
     """Record and warn, once for each model. A converted model does not depend on its graphs."""
-    ledger = records.open_ledger(scope.owner, options_key)
-    if lapse in ledger.lapses:
+    found = records.records_of(scope.owner, options_key)
+    if lapse in found.lapses:
         return
     holders = [scope.owner, *scope.catalog.modules.values()]
-    ledgers = filter(None, (records.ledgers.get(each, {}).get(options_key) for each in holders))
-    copied = any(x.scheme and x.keeps_original for each in ledgers for x in each.layers.values())
+    parts = filter(
+        None, (records.records_by_owner.get(each, {}).get(options_key) for each in holders)
+    )
+    copied = any(x.scheme and x.keeps_original for each in parts for x in each.layers.values())
     if copied or plan_conversion(scope.catalog):
-        if not ledger.lapses:
+        if not found.lapses:
             warnings.warn(f"fp8_fx: {lapse.why}. {lapse.remedy}", stacklevel=2)
-        ledger.lapses[lapse] = None
+        found.lapses[lapse] = None

@@ -1,17 +1,15 @@
 """Find the model behind the call in progress, and in it the weights that a graph was given."""
 
-import re
 import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8_fx import torch_internals
-from fp8_fx.catalog import Catalog, Place, roots_of
-from fp8_fx.recipe import Recipe
-from fp8_fx.records import model_of_function
-from fp8_fx.torch_internals import CompiledCall
+from fp8_fx.compat.dynamo import CompiledCall, compiled_calls, uncompiled
+from fp8_fx.model.catalog import Catalog, Place, roots_of
+from fp8_fx.model.recipe import Recipe
+from fp8_fx.model.records import model_of_function
 
 
 class Scope(NamedTuple):
@@ -21,20 +19,21 @@ class Scope(NamedTuple):
 
 
 def find_scope(
-    weights: Mapping[int, Tensor], sources: Mapping[int, str], recipe: Recipe | None
+    weights: Mapping[int, Tensor], paths: Mapping[int, str], recipe: Recipe | None
 ) -> Scope:
     """Names come from the identity of tensors: Dynamo's own are relative to the traced frame."""
     scopes = []
-    for call in torch_internals.compiled_calls():
-        function = torch_internals.uncompiled(call.function)
+    for call in compiled_calls():
+        function = uncompiled(call.function)
         scopes.append((getattr(function, "__func__", function), _catalog(call, weights.values())))
         if not weights or any(scopes[-1][1].users(each) for each in weights.values()):
             scopes = scopes[-1:]
             break
-    function, catalog = scopes[0] if scopes else (find_scope, Catalog({}))
+    function, catalog = scopes[0]
 
     places = {
-        position: catalog.users(weight) or [Place(_readable(sources[position]), None, "")]
+        position: catalog.users(weight)
+        or [Place(paths[position].removesuffix(".weight"), None, "")]
         for position, weight in weights.items()
     }
     catalog = catalog.under(recipe, [each[0].layer for each in places.values()])
@@ -50,10 +49,3 @@ def _catalog(call: CompiledCall, weights: Collection[Tensor]) -> Catalog:
     if catalog is None or not all(map(catalog.holds, weights)):
         catalog = call.notes["catalog"] = Catalog(roots_of(call.function, call.arguments))
     return catalog
-
-
-def _readable(source: str) -> str:
-    """`L['net']._modules['fc']._parameters['weight']` becomes `net.fc`."""
-    words = re.findall(r"\w+", source)[1:]
-    names = [word for word in words if word not in ("_modules", "_parameters", "_buffers")]
-    return ".".join(names).removesuffix(".weight") or source

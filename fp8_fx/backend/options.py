@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fp8_fx import torch_internals
+from fp8_fx.compat import inductor
+from fp8_fx.kernels.problem import KERNELS
+from fp8_fx.model.recipe import Recipe, nearest
 from fp8_fx.passes.pipeline import FUSIONS, fusions_for
-from fp8_fx.problem import KERNELS
-from fp8_fx.recipe import Recipe, nearest
 
 _OURS = ("recipe", "kernel", "mode", "strict", "fusions")
 
@@ -40,13 +40,13 @@ def snapshot(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse_options(options: Mapping[str, Any] | None, mode: str | None) -> Options:
     options = options or {}
-    inductor = torch_internals.inductor_options(options.get("mode", mode))
+    settings = inductor.mode_options(options.get("mode", mode))
     for key in options.keys() - _OURS:
-        known = torch_internals.inductor_option_names()
+        known = inductor.option_names()
         name = key.replace("-", "_")
         if name not in known:
             raise ValueError(f"Unknown option {key!r}. {nearest(key, [*_OURS, *known])}")
-        inductor[name] = options[key]
+        settings[name] = options[key]
 
     kernel = options.get("kernel", "auto")
     if kernel not in KERNELS:
@@ -65,5 +65,5 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None) -> Option
         kernel=kernel,
         strict=bool(options.get("strict", False)),
         fusions=tuple(name for name in fusions_for(kernel) if switches.get(name, True)),
-        inductor=inductor,
+        inductor=settings,
     )

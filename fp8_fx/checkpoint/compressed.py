@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_fx.checkpoint.formats import BLOCK, FORMAT_VERSION, OURS, group_encoding
+from fp8_fx.checkpoint.producers import BLOCK, FORMAT_VERSION, OURS, group_encoding
 from fp8_fx.checkpoint.stored import PACKED, beside, compact, invert
-from fp8_fx.problem import BLOCK_ROWS, Packed
-from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels.problem import BLOCK_ROWS, Packed
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 _FP4 = _FP8 | {
@@ -113,5 +113,5 @@ def _group(parts: Sequence[Packed], setting: Setting) -> dict[str, Any]:
         inputs = _FP8 | {"strategy": "token", "dynamic": True}
     inputs = inputs if scheme.quantizes_input else None
     eight_bits = "float-quantized" if inputs else "naive-quantized"
-    format = "nvfp4-pack-quantized" if scheme.bits == 4 else eight_bits
-    return {"format": format, "weights": weights, "input_activations": inputs}
+    quant = "nvfp4-pack-quantized" if scheme.bits == 4 else eight_bits
+    return {"format": quant, "weights": weights, "input_activations": inputs}

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fp8_fx.catalog import Catalog, is_transposed
 from fp8_fx.checkpoint import names
 from fp8_fx.checkpoint.files import Entry
-from fp8_fx.checkpoint.formats import Encoding, Format
+from fp8_fx.checkpoint.producers import Encoding, QuantConfig
 from fp8_fx.checkpoint.stored import beside, invert
-from fp8_fx.problem import E2M1_PAIRS, E4M3
-from fp8_fx.recipe import Recipe
-from fp8_fx.schemes import E4M3_MAX, SCHEMES
+from fp8_fx.formats.schemes import E4M3_MAX, SCHEMES
+from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3
+from fp8_fx.model.catalog import Catalog, is_transposed
+from fp8_fx.model.recipe import Recipe
 from fp8_fx.weights.packing import oriented
 
 # The largest magnitudes that the made-up scales allow.
 _WEIGHT_AMAX, _INPUT_AMAX = 0.04, 16.0
 
 
-def random_entries(catalog: Catalog, format: Format | None) -> dict[str, Entry]:
+def random_entries(catalog: Catalog, quant: QuantConfig | None) -> dict[str, Entry]:
     """The linears' weights, as the producer of `format` would have stored them."""
     linears = dict(catalog.linears())
     places = {name: each for name, each in names.places_of(catalog).items() if each in linears}
@@ -30,10 +30,10 @@ def random_entries(catalog: Catalog, format: Format | None) -> dict[str, Entry]:
     for name, source in names.sources_to_write(catalog.modules[""], tensors).items():
         place, tensor = places[name], tensors[name]
         aliases = names.aliases(catalog, place, source.entries[0])
-        encoding = format.encoding(aliases) if format and format.quantizes(aliases) else None
+        encoding = quant.encoding(aliases) if quant and quant.quantizes(aliases) else None
         # Configs do not always list the heads and routers that their producers leave alone.
         sensitive = not defaults.decide(tensor, [place]).selected
-        if format and sensitive and aliases[0] not in format.targets:
+        if quant and sensitive and aliases[0] not in quant.targets:
             encoding = None
         for entry in source.entries:
             if encoding:

@@ -56,7 +56,7 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
+def open_checkpoint(path: Path) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
     """The tensors and the metadata of a safetensors file, an index, or a folder with either.
 
     The files stay open, so that a save to the same path cannot swap them halfway.

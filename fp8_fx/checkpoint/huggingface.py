@@ -89,19 +89,19 @@ def _unreadable(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     return functools.partial(torch.empty, shape, dtype=dtype, device="meta")
 
 
-def stand_in(name: str, tensor: Tensor) -> Entry:
+def empty_entry(name: str, tensor: Tensor) -> Entry:
     shape = tuple(tensor.shape)
     return Entry(name, tensor.dtype, shape, _unreadable(shape, tensor.dtype))
 
 
 def published(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
     """Stand-ins for what `save_pretrained` would write."""
-    shapes = {name: stand_in(name, tensor).read() for name, tensor in tensors.items()}
+    shapes = {name: empty_entry(name, tensor).read() for name, tensor in tensors.items()}
     if is_pretrained(model):
         from transformers.core_model_loading import revert_weight_conversion
 
         shapes = revert_weight_conversion(model, shapes)
-    return {name: stand_in(name, tensor) for name, tensor in shapes.items()}
+    return {name: empty_entry(name, tensor) for name, tensor in shapes.items()}
 
 
 def tied_names(model: nn.Module) -> Mapping[str, str]:

@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fp8_fx import torch_internals
-from fp8_fx.backend.compiled import forget
-from fp8_fx.catalog import Catalog, Place
 from fp8_fx.checkpoint import names
-from fp8_fx.checkpoint.files import Entry, reading
-from fp8_fx.checkpoint.formats import Format, read_format
-from fp8_fx.checkpoint.planning import Plan, Step
+from fp8_fx.checkpoint.files import Entry, open_checkpoint
+from fp8_fx.checkpoint.planning import Step, plan_load
 from fp8_fx.checkpoint.policy import Policy
+from fp8_fx.checkpoint.producers import QuantConfig, read_config
 from fp8_fx.checkpoint.stored import compact
-from fp8_fx.problem import Packed
-from fp8_fx.schemes import Setting
-from fp8_fx.sharding import is_sharded, local, sharded_like
+from fp8_fx.compat.dynamo import uncompiled
+from fp8_fx.compat.sharding import is_sharded, local, sharded_like
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.kernels.problem import Packed
+from fp8_fx.model.catalog import Catalog, Place
+from fp8_fx.model.records import forget
 from fp8_fx.weights.convert import add_bias, install
 from fp8_fx.weights.packing import write
 from fp8_fx.weights.tensor import FP8Weight
@@ -35,20 +35,20 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     It follows the recipe from `configure`. All ranks of a sharded model must call it.
     """
     path = Path(path).expanduser()
-    with reading(path) as (entries, metadata):
-        fill(model, entries, read_format(path if path.is_dir() else path.parent, metadata))
+    with open_checkpoint(path) as (entries, metadata):
+        fill(model, entries, read_config(path if path.is_dir() else path.parent, metadata))
     return model
 
 
 def fill(
-    model: nn.Module, entries: Mapping[str, Entry], format: Format | None,
+    model: nn.Module, entries: Mapping[str, Entry], quant: QuantConfig | None,
     weight_only: bool = False, dummy: bool = False, device: torch.device | str | None = None,
 ) -> None:  # fmt: skip
     """`device` is for tensors that are on the meta device."""
-    catalog = Catalog({"": torch_internals.uncompiled(model)})
-    model, policy = catalog.modules[""], Policy(catalog, format is not None, weight_only)
+    catalog = Catalog({"": uncompiled(model)})
+    model, policy = catalog.modules[""], Policy(catalog, quant is not None, weight_only)
     try:
-        plan = Plan(catalog, entries, format, policy, dummy)
+        plan = plan_load(catalog, entries, quant, policy, dummy)
     except ValueError as error:
         _first_fault_of_any_rank(model, str(error))
         raise

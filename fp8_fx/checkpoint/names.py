@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fp8_fx import torch_internals
-from fp8_fx.catalog import Catalog, Place, holds_experts, join
 from fp8_fx.checkpoint import huggingface
 from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.stored import PACKED
-from fp8_fx.problem import E2M1_PAIRS
+from fp8_fx.compat.dynamo import plain_name
+from fp8_fx.kernels.problem import E2M1_PAIRS
+from fp8_fx.model.catalog import Catalog, Place, holds_experts, join
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -42,7 +42,7 @@ def places_of(catalog: Catalog) -> dict[str, Place]:
             by_name[join(path, attribute)] = by_identity[id(tensor)] = place
     places = {}
     for key, value in state.items():
-        name = torch_internals.plain_name(key)
+        name = plain_name(key)
         found = by_name.get(name) or by_identity.get(id(value))
         if found is None or nn.parameter.is_lazy(value):
             raise ValueError(f"{name!r} is not an initialized parameter or buffer of the model.")
@@ -96,7 +96,7 @@ def _by_expert(name: str, pieces: list[list[Entry]]) -> Source:
 
 def sources_to_write(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Source]:
     """How the model's published checkpoints name and split its tensors. Nothing can be read."""
-    sources = {name: Source(((huggingface.stand_in(name, t),),)) for name, t in tensors.items()}
+    sources = {name: Source(((huggingface.empty_entry(name, t),),)) for name, t in tensors.items()}
     published = huggingface.published(model, tensors)
     # Where a conversion does more than rename or stack, readers also accept the model's own name.
     for name, (converter, pieces) in huggingface.translate(model, tensors, published).items():

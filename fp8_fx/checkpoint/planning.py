@@ -2,21 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8_fx import torch_internals
-from fp8_fx.catalog import Catalog, Place, is_linear, is_transposed, join
 from fp8_fx.checkpoint import huggingface, names
 from fp8_fx.checkpoint.files import Entry
-from fp8_fx.checkpoint.formats import Format
 from fp8_fx.checkpoint.policy import Policy
+from fp8_fx.checkpoint.producers import QuantConfig
 from fp8_fx.checkpoint.stored import Stored, beside, with_scales
 from fp8_fx.checkpoint.weight import Weight
-from fp8_fx.schemes import SCHEMES, Setting
-from fp8_fx.sharding import is_sharded, local, local_indices
+from fp8_fx.compat.sharding import is_sharded, is_under_fsdp, local, local_indices
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed, join
 from fp8_fx.weights.convert import ADDED_BIAS, is_convertible
 from fp8_fx.weights.packing import misfit
 from fp8_fx.weights.tensor import FP8Weight
@@ -35,45 +35,62 @@ class Step(NamedTuple):
     separates: bool  # Others hold the same tensor now, and get different values.
 
 
-class Plan:
+@dataclass
+class LoadPlan:
+    steps: list[Step] = field(default_factory=list)
+    initialized: list[list[Place]] = field(default_factory=list)  # by the model itself
+    new_biases: list[Place] = field(default_factory=list)
+    # Names of tensors, by the warning about them.
+    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+
+def plan_load(
+    catalog: Catalog,
+    entries: Mapping[str, Entry],
+    quant: QuantConfig | None,
+    policy: Policy,
+    dummy: bool,
+) -> LoadPlan:
     """With `dummy`, the model initializes whatever `entries` lack."""
+    model, places = catalog.modules[""], names.places_of(catalog)
+    absent = {
+        join(path, "bias"): Place(path, path, "bias")
+        for path, module in catalog.modules.items()
+        if is_linear(module) and module.bias is None
+    }
+    sources, used = names.find_sources(model, places | absent, entries)
+    for name, followed in huggingface.tied_names(model).items():
+        if name in places and followed in sources:
+            sources.setdefault(name, sources[followed])
+    planner = _Planner(catalog, entries, quant, policy, dummy, sources, used, LoadPlan())
 
-    def __init__(
-        self, catalog: Catalog, entries: Mapping[str, Entry], format: Format | None,
-        policy: Policy, dummy: bool = False,
-    ) -> None:  # fmt: skip
-        self.catalog, self.model = catalog, catalog.modules[""]
-        self.entries, self.format, self.policy, self.dummy = entries, format, policy, dummy
-        self.linears = {place for place, _ in catalog.linears()}
-        self.steps: list[Step] = []
-        self.initialized: list[list[Place]] = []  # by the model itself
-        self.new_biases: list[Place] = []
-        self.notes: dict[str, list[str]] = defaultdict(list)  # names, by the warning about them
+    sharers: dict[int, dict[str, Place]] = defaultdict(dict)
+    for name, place in places.items():
+        sharers[id(catalog.tensor_at(place))][name] = place
+    missing = [name for each in sharers.values() for name in planner.plan_tensor(each)]
+    if missing:
+        raise ValueError(f"The checkpoint lacks {names.listed(missing)}.")
+    for name, place in absent.items():
+        if name in sources:
+            planner.plan_new_bias(name, place)
+    planner.plan_buffers(set(sharers))
+    if unused := sorted(entries.keys() - planner.used):
+        planner.plan.notes["does not use these tensors of the checkpoint"] = unused
+    return planner.plan
 
-        places = names.places_of(catalog)
-        absent = {
-            join(path, "bias"): Place(path, path, "bias")
-            for path, module in catalog.modules.items()
-            if is_linear(module) and module.bias is None
-        }
-        self.sources, self.used = names.find_sources(self.model, places | absent, entries)
-        for name, followed in huggingface.tied_names(self.model).items():
-            if name in places and followed in self.sources:
-                self.sources.setdefault(name, self.sources[followed])
-        sharers: dict[int, dict[str, Place]] = defaultdict(dict)
-        for name, place in places.items():
-            sharers[id(catalog.tensor_at(place))][name] = place
-        missing = [name for each in sharers.values() for name in self._plan_tensor(each)]
-        if missing:
-            raise ValueError(f"The checkpoint lacks {names.listed(missing)}.")
-        for name, place in absent.items():
-            if name in self.sources:
-                self._plan_new_bias(name, place)
-        self._plan_buffers(set(sharers))
-        if unused := sorted(entries.keys() - self.used):
-            self.notes["does not use these tensors of the checkpoint"] = unused
 
-    def _plan_tensor(self, places: Mapping[str, Place]) -> list[str]:
+@dataclass
+class _Planner:
+    catalog: Catalog
+    entries: Mapping[str, Entry]
+    quant: QuantConfig | None
+    policy: Policy
+    dummy: bool
+    sources: dict[str, names.Source]  # by the model's name for a tensor
+    used: set[str]  # the names of the entries that the plan reads
+    plan: LoadPlan
+
+    def plan_tensor(self, places: Mapping[str, Place]) -> list[str]:
         """Plan for one tensor, under all its names. Return them if the checkpoint has none."""
         first = next(iter(places.values()))
         module, tensor = self.catalog.modules[first.path], self.catalog.tensor_at(first)
@@ -99,9 +116,9 @@ class Plan:
                 step.places.append(place)
                 continue
             if weight is not default and not weight.encoding:
-                self.notes["unties these, because the checkpoint's values differ"].append(name)
+                self.plan.notes["unties these, because the checkpoint's values differ"].append(name)
             steps.append(Step([place], weight, setting, separates=bool(steps)))
-        self.steps += steps
+        self.plan.steps += steps
         return []
 
     def _plan_without_source(self, places: Mapping[str, Place], tensor: Tensor) -> list[str]:
@@ -111,44 +128,48 @@ class Plan:
             # Calibration made it for the old weight.
             zeros = Entry(name, tensor.dtype, tuple(tensor.shape), lambda: torch.zeros_like(tensor))
             weight = Weight([[Stored(zeros)]], False, local_indices(tensor), False)
-            self.steps.append(Step([place], weight, None, False))
-        elif self.dummy or all(huggingface.may_lack(self.model, each) for each in places):
+            self.plan.steps.append(Step([place], weight, None, False))
+        elif self.dummy or all(
+            huggingface.may_lack(self.catalog.modules[""], each) for each in places
+        ):
             if tensor.is_meta:
-                self.initialized.append(list(places.values()))
+                self.plan.initialized.append(list(places.values()))
             if not self.dummy:
-                self.notes["keeps the model's own values where the checkpoint has none"] += places
+                self.plan.notes["keeps the model's own values where the checkpoint has none"] += (
+                    places
+                )
         else:
             return [name]
         return []
 
-    def _plan_new_bias(self, name: str, place: Place) -> None:
+    def plan_new_bias(self, name: str, place: Place) -> None:
         weight = self.catalog.tensor_at(place._replace(attribute="weight"))
         if is_sharded(weight):
             raise ValueError(f"The checkpoint has {name!r}. Add that bias before sharding.")
         bias = torch.empty(weight.shape[0], dtype=weight.dtype, device="meta")
-        self.new_biases.append(place)
-        self.steps.append(Step([place], self._weight(name, place, bias), None, False))
-        if not (self.format and self.format.ours):
-            self.notes["adds these biases, which the model did not have"].append(name)
+        self.plan.new_biases.append(place)
+        self.plan.steps.append(Step([place], self._weight(name, place, bias), None, False))
+        if not (self.quant and self.quant.ours):
+            self.plan.notes["adds these biases, which the model did not have"].append(name)
 
-    def _plan_buffers(self, planned: set[int]) -> None:
+    def plan_buffers(self, planned: set[int]) -> None:
         """Buffers that are in no state dict, such as rotary tables, are computed."""
         for path, module in self.catalog.modules.items():
             for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 if buffer.is_meta and id(buffer) not in planned:
-                    if not huggingface.is_pretrained(self.model):
+                    if not huggingface.is_pretrained(self.catalog.modules[""]):
                         raise ValueError(
                             f"{join(path, attribute)!r} is on the meta device, and checkpoints "
                             "hold no buffer that is not persistent. Compute it before loading."
                         )
-                    self.initialized.append([Place(path, path, attribute)])
+                    self.plan.initialized.append([Place(path, path, attribute)])
 
     def _weight(self, name: str, place: Place, tensor: Tensor) -> Weight:
         source, module = self.sources[name], self.catalog.modules[place.path]
         groups = [[self._stored(each, place, tensor) for each in group] for group in source.groups]
-        transposed = place in self.linears and is_transposed(module)
+        transposed = self.catalog.is_linear(place) and is_transposed(module)
         weight = Weight(groups, source.per_expert, local_indices(tensor), transposed)
-        if transposed and weight.encoding and not (self.format and self.format.ours):
+        if transposed and weight.encoding and not (self.quant and self.quant.ours):
             raise ValueError(
                 f"{source.entries[0]} is quantized, and the model keeps it as [inputs, outputs]. "
                 "The format does not say which way such codes lie."
@@ -160,15 +181,15 @@ class Plan:
         stored = Stored(entry)
         if tensor.is_floating_point() and entry.dtype != tensor.dtype and entry.dtype.itemsize == 1:
             aliases = names.aliases(self.catalog, place, entry)
-            encoding = self.format and self.format.encoding(aliases)
-            if not (self.format and encoding):
+            encoding = self.quant and self.quant.encoding(aliases)
+            if not (self.quant and encoding):
                 raise ValueError(f"{entry} is quantized, and no quantization config covers it.")
             slices = names.fused_heights(self.catalog, place, entry)
-            stored = with_scales(entry, encoding, self.format, self.entries, slices)
+            stored = with_scales(entry, encoding, self.quant, self.entries, slices)
         elif tensor.is_floating_point() != entry.dtype.is_floating_point:
             raise ValueError(f"{entry} cannot be loaded into a tensor of {tensor.dtype}.")
         self.used |= {entry.name, *(each.name for each in stored.scales.values())}
-        if place in self.linears or place.attribute == "weight":
+        if self.catalog.is_linear(place) or place.attribute == "weight":
             for name in {beside(entry.name, each) for each in _MODIFIERS} - self.used:
                 if name in self.entries and not self._is_harmless(self.entries[name]):
                     raise ValueError(f"{name!r} modifies {entry}, and the config does not say how.")
@@ -180,16 +201,16 @@ class Plan:
 
     def _setting(self, name: str, place: Place, tensor: Tensor, weight: Weight) -> Setting | None:
         stored = weight.encoding
-        under_fsdp = torch_internals.is_under_fsdp(self.catalog.modules[place.path])
+        under_fsdp = is_under_fsdp(self.catalog.modules[place.path])
         fits = isinstance(local(tensor), FP8Weight) or is_convertible(tensor)
-        if place not in self.linears or under_fsdp or not fits:
+        if not self.catalog.is_linear(place) or under_fsdp or not fits:
             if stored:
-                self.notes["dequantizes these, which it cannot run quantized"].append(name)
+                self.plan.notes["dequantizes these, which it cannot run quantized"].append(name)
             return None
-        if self.format and not stored and self.catalog.decide(tensor, [place]).selected:
+        if self.quant and not stored and self.catalog.decide(tensor, [place]).selected:
             aliases = names.aliases(self.catalog, place, weight.parts[0].entry)
-            if self.format.quantizes(aliases):
-                self.notes["finds these unquantized, against the config"].append(name)
+            if self.quant.quantizes(aliases):
+                self.plan.notes["finds these unquantized, against the config"].append(name)
         setting = self.policy.setting(place, tensor, stored.setting if stored else None)
         if setting is None:
             return None
@@ -202,9 +223,11 @@ class Plan:
             if weight.per_expert and weight.is_static(setting):
                 scales = weight.input_scales()
                 if scales.min() != scales.max():
-                    self.notes["gives all experts the largest of their input scales"].append(name)
+                    self.plan.notes["gives all experts the largest of their input scales"].append(
+                        name
+                    )
         elif reason := misfit(setting, weight.local_shape[-1]):
-            self.notes[f"leaves these unquantized, because {reason.why}"].append(name)
+            self.plan.notes[f"leaves these unquantized, because {reason.why}"].append(name)
             return None
         return setting
 

@@ -4,11 +4,10 @@ import dataclasses
 
 from torch import Tensor
 
-from fp8_fx import catalog as catalogs
-from fp8_fx.catalog import ATTACHED, Catalog, Place
-from fp8_fx.recipe import Recipe
-from fp8_fx.schemes import SCHEMES, Setting
-from fp8_fx.sharding import local
+from fp8_fx.compat.sharding import local
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.model.catalog import ATTACHED, Catalog, Place, attach
+from fp8_fx.model.recipe import Recipe
 from fp8_fx.weights.tensor import FP8Weight
 
 # On a loaded model: (the recipe that describes it, the user's recipe, `weight_only`).
@@ -47,7 +46,7 @@ class Policy:
         for place, weight in Catalog({"": model}).linears():
             setting = getattr(local(weight), "setting", None)
             entries[place.layer] = setting and dataclasses.asdict(setting)
-        catalogs.attach(model, entries)
+        attach(model, entries)
         # The names in an enclosing model's recipe mean nothing in this one's terms.
         request = {} if self.prefix else self.entries
         setattr(model, _REQUEST, (vars(model)[ATTACHED][0], request, self.weight_only))

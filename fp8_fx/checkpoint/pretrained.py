@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_fx import catalog
 from fp8_fx.checkpoint import files, names
 from fp8_fx.checkpoint.dummy import random_entries
-from fp8_fx.checkpoint.formats import read_format
 from fp8_fx.checkpoint.loading import fill
-from fp8_fx.problem import FLOATS
+from fp8_fx.checkpoint.producers import read_config
+from fp8_fx.kernels.problem import FLOATS
+from fp8_fx.model import catalog
 
 
 def from_pretrained(
@@ -41,8 +41,8 @@ def from_pretrained(
         raise ValueError("The meta device holds no weights. To read none, pass dummy=True.")
     folder = _folder(path_or_hub_id, with_weights=not dummy)
     nothing: Any = contextlib.nullcontext(({}, {}))
-    with nothing if dummy else files.reading(folder) as (entries, metadata):
-        format, config = read_format(folder, metadata), _config(folder)
+    with nothing if dummy else files.open_checkpoint(folder) as (entries, metadata):
+        quant, config = read_config(folder, metadata), _config(folder)
         model = _on_meta(config, _dtype(dtype, config, entries))
         generation = files.read_json(folder / files.GENERATION_CONFIG)
         if generation and model.can_generate():
@@ -50,9 +50,9 @@ def from_pretrained(
         model.name_or_path = model.config.name_or_path = str(path_or_hub_id)
         named = catalog.attach(model.eval(), recipe)
         if dummy:
-            entries = random_entries(named, format)
-            format = format and dataclasses.replace(format, ours=True)
-        fill(model, entries, format, weight_only, dummy, device)
+            entries = random_entries(named, quant)
+            quant = quant and dataclasses.replace(quant, ours=True)
+        fill(model, entries, quant, weight_only, dummy, device)
     return model
 
 

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import safetensors.torch
 from torch import Tensor, nn
 
-from fp8_fx import torch_internals
-from fp8_fx.catalog import Catalog, join
 from fp8_fx.checkpoint import files, huggingface, names
 from fp8_fx.checkpoint.compressed import Compressed, any_expert
-from fp8_fx.checkpoint.formats import FORMAT_VERSION, OURS
-from fp8_fx.problem import Packed
-from fp8_fx.schemes import SCHEMES
-from fp8_fx.sharding import is_sharded
+from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS
+from fp8_fx.compat.dynamo import uncompiled
+from fp8_fx.compat.sharding import is_sharded
+from fp8_fx.formats.schemes import SCHEMES
+from fp8_fx.kernels.problem import Packed
+from fp8_fx.model.catalog import Catalog, join
 from fp8_fx.weights.convert import ADDED_BIAS
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -29,7 +29,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     A failure leaves an earlier checkpoint at `path` as it was.
     """
-    model, path = torch_internals.uncompiled(model), Path(path).expanduser()
+    model, path = uncompiled(model), Path(path).expanduser()
     compressed, quantization = _compress(Catalog({"": model}))
     header = {
         "format_version": FORMAT_VERSION,

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fp8_fx import reference
 from fp8_fx.checkpoint.files import Entry
-from fp8_fx.checkpoint.formats import BLOCK, Encoding, Format
-from fp8_fx.problem import BLOCK_ROWS, E2M1_PAIRS, E4M3, FLOATS, Packed
-from fp8_fx.schemes import FLOAT32_MAX, SCHEMES
+from fp8_fx.checkpoint.producers import BLOCK, Encoding, QuantConfig
+from fp8_fx.formats.schemes import FLOAT32_MAX, SCHEMES
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import BLOCK_ROWS, E2M1_PAIRS, E4M3, FLOATS, Packed
 
 PACKED = "_packed"  # compressed-tensors adds this to the name of four-bit codes.
 _E8M0 = (torch.float8_e8m0fnu, torch.uint8)
@@ -111,7 +111,7 @@ def _as_float(scale: Tensor) -> Tensor:
 
 
 def with_scales(
-    entry: Entry, encoding: Encoding, format: Format, entries: Mapping[str, Entry],
+    entry: Entry, encoding: Encoding, quant: QuantConfig, entries: Mapping[str, Entry],
     slices: Sequence[int],
 ) -> Stored:  # fmt: skip
     """Find and check the scales of a quantized tensor."""
@@ -119,7 +119,7 @@ def with_scales(
     dtype = E2M1_PAIRS if scheme.bits == 4 else E4M3
     if entry.dtype != dtype or len(entry.shape) not in (2, 3):
         raise ValueError(f"{entry} must be a matrix of {dtype} for {encoding.setting.scheme}.")
-    stored = Stored(entry, encoding, slices=slices, exact=format.exact)
+    stored = Stored(entry, encoding, slices=slices, exact=quant.exact)
     *stack, outputs, inputs = stored.shape
     if scheme.bits == 4 and inputs % scheme.block:
         raise ValueError(f"{entry} must hold a multiple of {scheme.block} inputs.")
@@ -128,7 +128,7 @@ def with_scales(
     single = [(), (1,), (1, 1), *((*stack, *each) for each in ((), (1,), (1, 1)) if stack)]
     single += [(*stack, len(slices)), (*stack, len(slices), 1)] if slices else []
     shapes: dict[str, Sequence[tuple[int, ...]]] = {
-        "scale": by_row if encoding.per_row else single + (by_row if format.ours else []),
+        "scale": by_row if encoding.per_row else single + (by_row if quant.ours else []),
         "blocks": [(*stack, -(-outputs // height), -(-inputs // width))],
         "input_scale": single,
     }

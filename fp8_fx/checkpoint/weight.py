@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8_fx.checkpoint.formats import Encoding
+from fp8_fx.checkpoint.producers import Encoding
 from fp8_fx.checkpoint.stored import Stored
-from fp8_fx.problem import Packed
-from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels.problem import Packed
 from fp8_fx.weights.packing import allocate, oriented, pack, write
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8_fx import schemes
+from fp8_fx.formats import schemes
 
 E4M3_MAX = tl.constexpr(schemes.E4M3_MAX)
 E2M1_MAX = tl.constexpr(schemes.E2M1_MAX)

@@ -8,12 +8,12 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8_fx.cards import Card
-from fp8_fx.kernels.constants import Quantizing, build_for, quantizing
-from fp8_fx.kernels.flags import flags_for
+from fp8_fx.kernels.config import Quantizing, build_for, quantizing
+from fp8_fx.kernels.counters import counters_for
+from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.linear import fp8_linear, fp8_quantize
+from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3, MAX_SIBLINGS, Operands, Problem
 from fp8_fx.kernels.tiles import Tile, count_tiles
-from fp8_fx.problem import E2M1_PAIRS, E4M3, MAX_SIBLINGS, Operands, Problem
 
 VERSION = triton.__version__
 # Triton reports a failed compiler pass or module load as a RuntimeError.
@@ -42,9 +42,9 @@ def _as_bytes(tensor: Any) -> Any:
 class Quantizer:
     """The first launch of the `split` and `scaled_mm` paths."""
 
-    def __init__(self, problem: Problem, card: Card) -> None:
+    def __init__(self, problem: Problem, gpu: GPU) -> None:
         warps = 4 if problem.depth <= 4096 else 8
-        constants = quantizing(problem, card, warps, problem.tokens)
+        constants = quantizing(problem, gpu, warps, problem.tokens)
         self.constants = replace(constants, rows=max(min(2048 // constants.chunk, 8), 1))
         self.options = _options(constants, num_warps=warps)
         self.needless = problem.prequantized
@@ -65,15 +65,15 @@ class Quantizer:
 class Fused:
     """One launch. It quantizes too, unless the input is codes or the scheme leaves it alone."""
 
-    def __init__(self, problem: Problem, card: Card, tile: Tile) -> None:
-        self.problem, self.card, self.tile = problem, card, tile
+    def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
+        self.problem, self.gpu, self.tile = problem, gpu, tile
         self.widths = problem.output_widths
-        self.build = build_for(problem, card, tile)
+        self.build = build_for(problem, gpu, tile)
         self.options = _options(self.build, num_warps=tile.warps, num_stages=tile.stages)
-        if self.build.block and 0 < card.capability < 90:
+        if self.build.block and 0 < gpu.capability < 90:
             self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.
         self.columns = count_tiles(1, self.widths, 1, tile.channels) * tile.split_k
-        self.as_bytes = self.build.fnuz or not card.has_fp8
+        self.as_bytes = self.build.fnuz or not gpu.has_fp8
         self.weight_only = not problem.scheme.quantizes_input
 
     def __call__(self, operands: Operands) -> list[Tensor]:
@@ -88,14 +88,14 @@ class Fused:
             heights = min(heights + experts - 1, tokens) if build.grouped else tokens
         works = heights * self.columns
 
-        x_codes, given, flags, partials = x, None, None, None
+        x_codes, given, counters, partials = x, None, None, None
         if self.weight_only:  # It may stand in for a scheme that has a static scale.
             x_scales = None
         elif build.regime != "product":
             given, rows = x_scales, works if build.regime == "decode" else tokens
             x_codes, x_scales, x_blocks = _scratch(x, rows, build)
         if build.regime == "once" or build.split_k > 1:
-            flags = flags_for(x.device)
+            counters = counters_for(x.device)
         if build.split_k > 1:
             partials = x.new_empty(works * build.tokens * build.channels, dtype=torch.float32)
         if self.as_bytes:
@@ -113,11 +113,11 @@ class Fused:
             channels = build.channels // 2 if build.store_halves else build.channels
             stores = [_describe(each, build.tokens, channels) for each in outputs]
         absent = [None] * MAX_SIBLINGS
-        fp8_linear[(min(works, self.card.processors) if build.persistent else works,)](
+        fp8_linear[(min(works, self.gpu.processors) if build.persistent else works,)](
             x if build.regime != "product" else None, x_codes, x_scales, x_blocks, given, x_tiles,
             *weights, *absent[len(weights) :], *stores, *absent[len(stores) :],
             tuple(scales), tuple(biases), self.widths, residual, tuple(blocks or absent),
-            ends, owners, experts, flags, partials, tokens, build, **self.options,
+            ends, owners, experts, counters, partials, tokens, build, **self.options,
         )  # fmt: skip
         return outputs
 
@@ -125,10 +125,10 @@ class Fused:
 class Split:
     """Two launches from the same pieces, with no handshake: the fallback and the race oracle."""
 
-    def __init__(self, problem: Problem, card: Card, tile: Tile) -> None:
-        self.quantize = Quantizer(problem, card)
+    def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
+        self.quantize = Quantizer(problem, gpu)
         codes = E2M1_PAIRS if problem.scheme.bits == 4 else E4M3
-        self.multiply = Fused(replace(problem, input_dtype=codes), card, tile)
+        self.multiply = Fused(replace(problem, input_dtype=codes), gpu, tile)
         self.tile = tile
 
     def __call__(self, operands: Operands) -> list[Tensor]:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fp8_fx.kernels.handshake import quantize_once
 from fp8_fx.kernels.hopper import fence_before_tma, follow_previous_kernel
-from fp8_fx.kernels.product import count_columns, multiply_tile
+from fp8_fx.kernels.matmul import count_columns, multiply_tile
 from fp8_fx.kernels.quantize import quantize_rows
 from fp8_fx.kernels.routing import padded_tokens
 
@@ -28,7 +28,7 @@ def fp8_linear(
     output0: tl.tensor, output1: tl.tensor, output2: tl.tensor,
     scales: tl.tuple, biases: tl.tuple, widths: tl.tuple, residual: tl.tensor,
     blocks: tl.tuple, ends: tl.tensor, owners: tl.tensor, experts: tl.tensor,
-    flags: tl.tensor, partials: tl.tensor, tokens: tl.tensor, B: tl.constexpr,
+    counters: tl.tensor, partials: tl.tensor, tokens: tl.tensor, B: tl.constexpr,
 ) -> None:  # fmt: skip
     """Quantize `x` into `x_codes`, and multiply it with up to three weights.
 
@@ -46,7 +46,7 @@ def fp8_linear(
             x_blocks += tl.program_id(0) * B.blocks
         quantize_rows(x, given, (x_tiles, x_scales, x_blocks), 0, tokens, B)
     elif B.regime == "once":
-        quantize_once(x, given, (x_codes, x_scales, x_blocks), flags, tokens, B)
+        quantize_once(x, given, (x_codes, x_scales, x_blocks), counters, tokens, B)
     if B.regime != "product":
         if B.tma and B.hopper:
             fence_before_tma()
@@ -60,8 +60,8 @@ def fp8_linear(
     if B.persistent:
         for work in tl.range(tl.program_id(0), works, tl.num_programs(0), flatten=B.flatten):
             multiply_tile(
-                work, inputs, layers, routes, residual, flags, partials, tokens, padded, B
+                work, inputs, layers, routes, residual, counters, partials, tokens, padded, B
             )
     elif not B.grouped or tl.program_id(0) < works:  # The host knows only a bound for groups.
         work = tl.program_id(0)
-        multiply_tile(work, inputs, layers, routes, residual, flags, partials, tokens, padded, B)
+        multiply_tile(work, inputs, layers, routes, residual, counters, partials, tokens, padded, B)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8_fx import schemes
+from fp8_fx.formats import schemes
 from fp8_fx.kernels.codes import (
     E2M1_MAX,
     E4M3_MAX,

@@ -5,21 +5,21 @@ import warnings
 import torch
 from torch import Tensor
 
-from fp8_fx.cards import Card
+from fp8_fx.compat.tensors import scaled_mm
+from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.launch import Quantizer
-from fp8_fx.problem import Operands, Problem, Runner
-from fp8_fx.torch_internals import scaled_mm
+from fp8_fx.kernels.problem import Operands, Problem, Runner
 
 
 class ScaledMM:
-    def __init__(self, problem: Problem, card: Card) -> None:
+    def __init__(self, problem: Problem, gpu: GPU) -> None:
         self.problem = problem
-        self.quantize = Quantizer(problem, card)
+        self.quantize = Quantizer(problem, gpu)
 
     @staticmethod
-    def refusal(problem: Problem, card: Card) -> str | None:
+    def refusal(problem: Problem, gpu: GPU) -> str | None:
         """Why the library cannot compute this problem with one rounding, if it cannot."""
-        if card.arch == "gfx942":
+        if gpu.arch == "gfx942":
             return "this card's library takes only fnuz codes"
         if problem.scheme.block or problem.experts:
             return "it is used only for one matrix with row scales"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_fx.choice.probe import Size
-from fp8_fx.choice.select import Choice, choose
-from fp8_fx.problem import E4M3, Operands, Problem, bucket
-from fp8_fx.schemes import Setting
-from fp8_fx.usage import usage_of
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.kernels.problem import E4M3, Operands, Problem, bucket
+from fp8_fx.ops.usage import usage_of
+from fp8_fx.tuning.probe import Size
+from fp8_fx.tuning.select import Choice, choose
 
 library = torch.library.Library("fp8_fx", "DEF")
 # Each argument costs time on every call, so what only some schemes need comes last.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_fx import reference
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import Operands, Packed, Problem
 from fp8_fx.ops.dispatch import run, typed
-from fp8_fx.problem import Operands, Packed, Problem
 
 
 def run_with_gradient(

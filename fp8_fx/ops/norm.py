@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_fx import reference
-from fp8_fx.choice.select import kernel_on
+from fp8_fx.kernels import reference
 from fp8_fx.ops.dispatch import library
+from fp8_fx.tuning.select import kernel_on
 
 library.define(
     "add_rms_norm(Tensor y, Tensor? bias, Tensor residual, Tensor? weight, float eps, "

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from fp8_fx import torch_internals
+from fp8_fx.compat.graphs import is_static
 from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.passes.forms import picks_rows
 from fp8_fx.passes.nodes import example
@@ -70,7 +70,7 @@ def _is_activation(node: fx.Node) -> bool:
         if nodes.storage_of(source) is not nodes.storage_of(node):
             return True
         node = source
-    return not torch_internals.is_static(node)
+    return not is_static(node)
 
 
 def fuse_residuals(graph: fx.Graph) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from fp8_fx import torch_internals
-from fp8_fx.attention import SPELLED_OUT, Unsupported
+from fp8_fx.compat.graphs import fake_mode_of
+from fp8_fx.compat.tensors import tree_leaves, tree_map_only
+from fp8_fx.ops.attention import SPELLED_OUT, Unsupported
 from fp8_fx.passes import nodes
-from fp8_fx.torch_internals import tree_leaves, tree_map_only
 
 
 class _Recorder(TorchFunctionMode):
@@ -78,7 +78,7 @@ def _spell_out(node: fx.Node, recorder: _Recorder) -> None:
     casts = casts and first.dtype.itemsize == 2
     args, kwargs = fx.map_arg((node.args, node.kwargs), _fixed_example)
     with (
-        torch_internals.fake_mode_of(inputs),
+        fake_mode_of(inputs),
         torch.autocast(first.device.type, first.dtype if casts else None, casts, False),
         torch.set_grad_enabled(first.requires_grad),
         recorder,

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import fx
 
-from fp8_fx import ops, torch_internals
+from fp8_fx import ops
+from fp8_fx.compat.graphs import is_plain
+from fp8_fx.kernels.problem import FLOATS
 from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
-from fp8_fx.problem import FLOATS
 
 NOTE = "fp8_fx"
 
@@ -51,7 +52,7 @@ def regroupings(start: fx.Node) -> list[fx.Node]:
 
 def _regroups(node: fx.Node, source: fx.Node) -> bool:
     name, value = name_of(node), example(node)
-    if not (node.args and node.args[0] is source and torch_internals.is_plain(value)):
+    if not (node.args and node.args[0] is source and is_plain(value)):
         return False
     if name == "dropout":  # `torch.dropout` calls its flag `train`.
         training = argument(node, 2, "training", node.kwargs.get("train", True))
@@ -83,7 +84,7 @@ def addend(links: list[fx.Node], add: fx.Node | None) -> fx.Node | None:
     other: Any = add.args[1] if add.args[0] is links[-1] else add.args[0]
     if other is links[-1] or other in effects.written(add):
         return None
-    if not (torch_internals.is_plain(example(other)) and torch_internals.is_plain(example(add))):
+    if not (is_plain(example(other)) and is_plain(example(add))):
         return None
     total = example(add)
     usable = total.dtype in FLOATS and example(other).dtype in FLOATS

@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import fx
 
-from fp8_fx import torch_internals
+from fp8_fx.compat.tensors import tree_leaves, written_arguments
 from fp8_fx.passes.nodes import example, name_of
-from fp8_fx.torch_internals import tree_leaves
 
 # Python operators that write to their left operand.
 _AUGMENTED = {
@@ -59,7 +58,7 @@ def _targets(node: fx.Node) -> list[fx.Node] | None:
     if inspect.isfunction(node.target):
         arguments |= zip(inspect.signature(node.target).parameters, node.args, strict=False)
 
-    places: Any = set() if name in _READ_ONLY else torch_internals.written_arguments(name)
+    places: Any = set() if name in _READ_ONLY else written_arguments(name)
     # Only the Python wrappers know these two flags. `max_norm` rescales an embedding's rows.
     if name in _AUGMENTED or arguments.get("inplace"):
         places = {0}

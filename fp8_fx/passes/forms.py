@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from fp8_fx.model.records import Reason
 from fp8_fx.passes import nodes
 from fp8_fx.passes.nodes import argument, example, name_of
-from fp8_fx.records import Reason
 
 AS_LINEAR = "Write it as F.linear(x, weight, bias)."
 _AS_GROUPED = (

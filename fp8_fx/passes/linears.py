@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fp8_fx import ops, torch_internals
+from fp8_fx import ops
+from fp8_fx.compat.graphs import make_static
+from fp8_fx.compat.sharding import local
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels.problem import block_rows
 from fp8_fx.passes import nodes
 from fp8_fx.passes.calls import NOTE, Note
 from fp8_fx.passes.forms import Product
 from fp8_fx.passes.match import Match, survey
 from fp8_fx.passes.nodes import example
-from fp8_fx.problem import block_rows
-from fp8_fx.schemes import SCHEMES, Setting
-from fp8_fx.sharding import local
 from fp8_fx.weights.packing import Window, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
 
-class Plan(NamedTuple):
+class WeightPlan(NamedTuple):
     """All that a rewritten graph assumes about one weight."""
 
     setting: Setting
@@ -40,7 +41,9 @@ class Slot(NamedTuple):
     field: str
 
 
-def replace_linears(module: fx.GraphModule, plans: Mapping[int, Plan], kernel: str) -> list[Slot]:
+def replace_linears(
+    module: fx.GraphModule, plans: Mapping[int, WeightPlan], kernel: str
+) -> list[Slot]:
     """Return the inputs that were added, in order, after the old ones."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
@@ -53,7 +56,7 @@ def replace_linears(module: fx.GraphModule, plans: Mapping[int, Plan], kernel: s
                 added[slot] = graph.placeholder(f"{inputs[slot.position].name}_{slot.field}")
             inputs.append(added[slot])
             inputs[-1].target = inputs[-1].name
-            torch_internals.make_static(inputs[-1])
+            make_static(inputs[-1])
         return added[slot]
 
     def blocks_for(match: Match, height: int) -> fx.Node:

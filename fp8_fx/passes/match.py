@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from fp8_fx import torch_internals
-from fp8_fx.attention import SPELLED_OUT
+from fp8_fx.compat.graphs import is_higher_order, is_plain, is_static
+from fp8_fx.compat.sharding import local
+from fp8_fx.compat.tensors import tree_leaves
+from fp8_fx.kernels.problem import E4M3, FLOATS
+from fp8_fx.model.records import Reason
+from fp8_fx.ops.attention import SPELLED_OUT
 from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.forms import AS_LINEAR, FORMS, Product, parts_of, read_product
 from fp8_fx.passes.nodes import example, name_of
-from fp8_fx.problem import E4M3, FLOATS
-from fp8_fx.records import Reason
-from fp8_fx.sharding import local
 from fp8_fx.weights.packing import Window, find_window, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -63,7 +64,7 @@ def survey(module: fx.GraphModule) -> Survey:
             operands = operands[1:] if origins.get(operands[1]) else operands
         elif name in _OTHER_PRODUCTS:
             outcome = Reason(f"it is used by `{name}`, in a form that is not rewritten", AS_LINEAR)
-        elif torch_internals.is_higher_order(node.target):
+        elif is_higher_order(node.target):
             why = f"it is used inside the higher-order op `{node.target.__name__}`"
             remedy = "Call the layer outside that op; for inference, turn checkpointing off."
             outcome = Reason(why, remedy)
@@ -85,7 +86,7 @@ def is_weight(node: fx.Node) -> bool:
         return False
     if isinstance(value, torch.nn.Parameter):
         return value.ndim >= 2
-    return torch_internals.is_static(node) and value.ndim == 2
+    return is_static(node) and value.ndim == 2
 
 
 def _origins(graph: fx.Graph) -> dict[fx.Node, tuple[fx.Node, ...]]:
@@ -95,9 +96,9 @@ def _origins(graph: fx.Graph) -> dict[fx.Node, tuple[fx.Node, ...]]:
         if node.op == "placeholder":
             if is_weight(node):
                 origins[node] = (node,)
-            elif torch_internals.is_static(node) or not isinstance(example(node), Tensor):
+            elif is_static(node) or not isinstance(example(node), Tensor):
                 origins[node] = ()
-        elif not any(isinstance(v, Tensor) for v in torch_internals.tree_leaves(example(node))):
+        elif not any(isinstance(v, Tensor) for v in tree_leaves(example(node))):
             origins[node] = ()
         elif _passes_on(node) and node.args[0] in origins:
             origins[node] = origins[node.args[0]]
@@ -122,9 +123,7 @@ def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Mat
     source = origins[operand][0]
     weight = local(example(source))
     values = [example(each) for each in (x, bias, node) if each is not None]
-    if not all(map(torch_internals.is_plain, values)) or not (
-        torch_internals.is_plain(weight) or isinstance(weight, FP8Weight)
-    ):
+    if not all(map(is_plain, values)) or not (is_plain(weight) or isinstance(weight, FP8Weight)):
         why = "an operand is sparse, nested, vmapped, oddly sharded or of a tensor subclass"
         return Reason(why, "Use ordinary dense tensors.")
     takes_codes = isinstance(weight, FP8Weight) and example(x).dtype == E4M3

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fp8_fx import torch_internals
-from fp8_fx.sharding import local
-from fp8_fx.torch_internals import tree_leaves
+from fp8_fx.compat.graphs import fake_mode_of, is_plain
+from fp8_fx.compat.sharding import local
+from fp8_fx.compat.tensors import operator_name, tree_leaves
 
 
 def example(node: Any) -> Any:
@@ -24,7 +24,7 @@ def name_of(node: fx.Node) -> str:
         return name.strip("_") if name.startswith("__") else name
     if node.op != "call_function":
         return ""
-    if registered := torch_internals.operator_name(node.target):
+    if registered := operator_name(node.target):
         return registered
     home = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     name = getattr(node.target, "__name__", "") if home in ("torch", "_operator") else ""
@@ -40,7 +40,7 @@ def storage_of(node: fx.Node) -> Any:
     """Equal for nodes whose values share memory."""
     value = local(example(node))
     wrapper = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
-    return value.untyped_storage() if wrapper or torch_internals.is_plain(value) else node
+    return value.untyped_storage() if wrapper or is_plain(value) else node
 
 
 def same_sizes(first: Any, second: Any) -> bool:
@@ -76,7 +76,7 @@ def insert_item(before: fx.Node, source: fx.Node, index: int) -> fx.Node:
 
 
 def insert_method(before: fx.Node, source: fx.Node, method: str, *args: Any) -> fx.Node:
-    with torch_internals.fake_mode_of([example(source)]):
+    with fake_mode_of([example(source)]):
         value = getattr(example(source), method)(*args)
     return insert(before, method, source, *args, value=value)
 

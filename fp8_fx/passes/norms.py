@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fp8_fx import ops, torch_internals
+from fp8_fx import ops
+from fp8_fx.compat.graphs import is_plain
+from fp8_fx.kernels.problem import FLOATS
 from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
-from fp8_fx.problem import FLOATS
 
 _CASTS = ("to", "float", "type_as")
 
@@ -48,8 +49,7 @@ def fuse_norms(graph: fx.Graph) -> None:
             or not all(nodes.same_sizes(example(each).shape, shape) for each in (residual, add))
             or not all(nodes.same_sizes(each.shape, shape[-1:]) for each in vectors)
             or not all(
-                torch_internals.is_plain(each) and each.dtype in FLOATS
-                for each in (*vectors, example(last))
+                is_plain(each) and each.dtype in FLOATS for each in (*vectors, example(last))
             )
         ):
             continue

@@ -1,16 +1,17 @@
 """The passes in order."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import fx
 
-from fp8_fx import torch_internals
+from fp8_fx.compat.graphs import copy_graph
 from fp8_fx.passes.activations import fuse_activations
 from fp8_fx.passes.additions import fuse_biases, fuse_residuals
 from fp8_fx.passes.calls import NOTE, Note, calls
 from fp8_fx.passes.gates import fuse_gates
-from fp8_fx.passes.linears import Plan, Slot, replace_linears
+from fp8_fx.passes.linears import Slot, WeightPlan, replace_linears
 from fp8_fx.passes.norms import fuse_norms
 from fp8_fx.passes.quantization import expose_quantization
 from fp8_fx.passes.siblings import fuse_siblings
@@ -39,39 +40,40 @@ class Rewritten(NamedTuple):
     notes: list[Note]
 
 
-def rewrite(
-    original: fx.GraphModule, plans: Mapping[int, Plan], kernel: str, fusions: Collection[str]
-) -> Rewritten:
-    """Rewrite a copy of `original`. `plans` selects weights by their position among inputs."""
-    module = torch_internals.copy_graph(original)
-    graph = module.graph
-    inputs = graph.find_nodes(op="placeholder")
-    added = replace_linears(module, plans, kernel)
-    for _, fuse in _later_passes(fusions):
-        fuse(graph)
-    kept = []
-    for position, node in enumerate(inputs):
-        if position in plans and not node.users:
-            graph.erase_node(node)
-        else:
-            kept.append(position)
-    graph.lint()
-    module.recompile()
-    return Rewritten(module, kept, added, [n for call in calls(graph) for n in call.meta[NOTE]])
+@dataclass
+class Rewrite:
+    """The passes, run on a copy of `original`."""
 
+    original: fx.GraphModule
+    plans: Mapping[
+        int, WeightPlan
+    ]  # for the weights to quantize, by their position among the inputs
+    kernel: str
+    fusions: Collection[str]
 
-def replay(
-    original: fx.GraphModule, plans: Mapping[int, Plan], kernel: str, fusions: Collection[str]
-) -> Iterator[tuple[str, fx.Graph]]:
-    """Do the work of `rewrite` again, and yield each pass's name and the graph as it then is."""
-    module = torch_internals.copy_graph(original)
-    yield "attention", module.graph
-    replace_linears(module, plans, kernel)
-    yield "linears", module.graph
-    for name, fuse in _later_passes(fusions):
-        fuse(module.graph)
-        yield name, module.graph
+    def steps(self, added: list[Slot] | None = None) -> Iterator[tuple[str, fx.GraphModule]]:
+        """Each pass's name and the module after it, which the next pass edits."""
+        module = copy_graph(self.original)
+        yield "attention", module
+        slots = replace_linears(module, self.plans, self.kernel)
+        if added is not None:
+            added += slots
+        yield "linears", module
+        for name, fuse in {"bias": fuse_biases, **FUSIONS}.items():
+            if name == "bias" or name in self.fusions:
+                fuse(module.graph)
+                yield name, module
 
-
-def _later_passes(fusions: Collection[str]) -> list[tuple[str, Callable[[fx.Graph], None]]]:
-    return [("bias", fuse_biases), *(each for each in FUSIONS.items() if each[0] in fusions)]
+    def run(self) -> Rewritten:
+        added: list[Slot] = []
+        *_, (_, module) = self.steps(added)
+        graph, kept = module.graph, []
+        inputs = graph.find_nodes(op="placeholder")
+        for position, node in enumerate(inputs[: len(inputs) - len(added)]):
+            if position in self.plans and not node.users:
+                graph.erase_node(node)
+            else:
+                kept.append(position)
+        graph.lint()
+        module.recompile()
+        return Rewritten(module, kept, added, [n for call in calls(graph) for n in call.meta[NOTE]])

@@ -9,9 +9,9 @@ from typing import Any
 from torch import fx
 
 from fp8_fx import ops
-from fp8_fx.cards import card_of
+from fp8_fx.kernels.devices import gpu_of
+from fp8_fx.kernels.problem import FLOATS
 from fp8_fx.passes import calls, effects, nodes
-from fp8_fx.problem import FLOATS
 
 
 def expose_quantization(graph: fx.Graph) -> None:
@@ -25,7 +25,7 @@ def expose_quantization(graph: fx.Graph) -> None:
             or call.meta[calls.NOTE][0].experts
             or value.dtype not in FLOATS
             or any(map(nodes.needs_grad, call.users))
-            or card_of(value.device).capability < 89
+            or gpu_of(value.device).capability < 89
         ):
             continue
         key = (x, bound)

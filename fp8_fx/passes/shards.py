@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fp8_fx import torch_internals
+from fp8_fx.compat.graphs import fake_mode_of
+from fp8_fx.compat.sharding import collectives, is_sharded
 from fp8_fx.passes import nodes
 from fp8_fx.passes.forms import FORMS, parts_of
 from fp8_fx.passes.nodes import example, name_of
-from fp8_fx.sharding import is_sharded
 
 
 class Layout(NamedTuple):
@@ -93,7 +93,7 @@ def _localize(node: fx.Node, layout: Layout) -> None:
     if last is not None:
         y = product(None if summed else bias)
         for at in summed:
-            reduce, wait = torch_internals.collectives()
+            reduce, wait = collectives()
             y = _call(node, reduce, y, "sum", mesh.get_group(at).group_name)
             y = _call(node, wait, y)
         if summed and bias:
@@ -120,7 +120,7 @@ def _localize(node: fx.Node, layout: Layout) -> None:
 
 def _call(before: fx.Node, target: Callable[..., Any], *args: Any) -> fx.Node:
     examples: Any = fx.map_arg(args, example)
-    with torch_internals.fake_mode_of(examples[:1]):
+    with fake_mode_of(examples[:1]):
         return nodes.insert(before, target, *args, value=target(*examples))
 
 

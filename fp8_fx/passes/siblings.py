@@ -10,8 +10,8 @@ from collections import defaultdict
 
 from torch import fx
 
+from fp8_fx.kernels.problem import MAX_SIBLINGS
 from fp8_fx.passes import calls, effects, nodes
-from fp8_fx.problem import MAX_SIBLINGS
 
 
 def fuse_siblings(graph: fx.Graph) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fp8_fx.records import Layer
+from fp8_fx.model.records import Layer
 from fp8_fx.reporting.table import is_index
 
 WIDTH, HEIGHT = 860, 150

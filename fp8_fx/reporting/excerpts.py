@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp8_fx.records import Graph
+from fp8_fx.model.records import Graph
 from fp8_fx.reporting.listing import Line, listing
 from fp8_fx.reporting.names import Names, inside
 from fp8_fx.reporting.table import is_index
@@ -82,7 +82,7 @@ def _sides(graph: Graph, step: str | None) -> tuple[list[Line], list[Line]]:
     if step is None:
         return before, listing(graph.after.graph, names)
     for name, result in graph.replay():
-        after = listing(result, names)
+        after = listing(result.graph, names)
         if name == step:
             return before, after
         before = after

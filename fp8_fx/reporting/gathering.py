@@ -3,14 +3,17 @@
 import dataclasses
 from typing import Any
 
-from fp8_fx import cost, ops, records, torch_internals
-from fp8_fx.cards import card_of, scheme_on
-from fp8_fx.catalog import Catalog, Place, is_transposed, join, module_behind
-from fp8_fx.records import Graph, Layer, Ledger, Reason
+from fp8_fx import ops
+from fp8_fx.compat.dynamo import compile_arguments, uncompiled
+from fp8_fx.compat.sharding import local
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.kernels.devices import gpu_of, scheme_on
+from fp8_fx.model import records
+from fp8_fx.model.catalog import Catalog, Place, is_transposed, join, module_behind
+from fp8_fx.model.records import Graph, Layer, Reason, Records
+from fp8_fx.ops.usage import usage_of
 from fp8_fx.reporting.report import Report
-from fp8_fx.schemes import Setting
-from fp8_fx.sharding import local
-from fp8_fx.usage import usage_of
+from fp8_fx.tuning import cost
 from fp8_fx.weights.convert import obstacle
 from fp8_fx.weights.packing import oriented
 from fp8_fx.weights.tensor import FP8Weight
@@ -29,14 +32,14 @@ _DEQUANTIZED = Reason(
 def gather(compiled: Any) -> Report:
     if not callable(compiled):
         raise TypeError("report takes a module or a function that was given to torch.compile.")
-    function = torch_internals.uncompiled(compiled)
+    function = uncompiled(compiled)
     function = getattr(function, "__func__", function)
     model = module_behind(compiled)
     if model is None and function in records.model_of_function:
         model = records.model_of_function[function]()
     catalog = Catalog({} if model is None else {"": model})
 
-    report = _from_ledgers(_ledgers(compiled, catalog.modules or {"": function}))
+    report = _merged(_records_in(compiled, catalog.modules or {"": function}))
     layers, first_names = report.layers, dict[int, str]()
     for place, weight in catalog.matrices():
         recorded = layers.get(place.layer)
@@ -52,13 +55,13 @@ def gather(compiled: Any) -> Report:
     return report
 
 
-def _ledgers(compiled: Any, owners: dict[str, Any]) -> dict[str, Ledger]:
+def _records_in(compiled: Any, owners: dict[str, Any]) -> dict[str, Records]:
     """Each owner's records under the options of `compiled`, or else under the last ones used."""
-    arguments = torch_internals.compile_arguments(compiled)
+    arguments = compile_arguments(compiled)
     wanted = None if arguments is None else records.options_key(**arguments)
     found = {}
     for prefix, owner in owners.items():
-        owned = records.ledgers.get(owner, {})
+        owned = records.records_by_owner.get(owner, {})
         key = next(reversed(owned), "")
         # A part that was compiled by itself keeps its own options.
         if wanted in owned or (wanted and owned and not (prefix and owned[key].graphs)):
@@ -68,16 +71,16 @@ def _ledgers(compiled: Any, owners: dict[str, Any]) -> dict[str, Ledger]:
     return found
 
 
-def _from_ledgers(ledgers: dict[str, Ledger]) -> Report:
+def _merged(by_prefix: dict[str, Records]) -> Report:
     layers: dict[str, Layer] = {}
     graphs: dict[Graph, Graph] = {}
-    for prefix, ledger in reversed(ledgers.items()):
-        layers |= {join(prefix, name): layer for name, layer in ledger.layers.items()}
-        for graph, served in ledger.graphs.items():
+    for prefix, found in reversed(by_prefix.items()):
+        layers |= {join(prefix, name): layer for name, layer in found.layers.items()}
+        for graph, served in found.graphs.items():
             copy = graphs.setdefault(graph, dataclasses.replace(graph, layer_names=[]))
             copy.layer_names[:0] = [{at: join(prefix, x[at]) for at in x} for x in served.values()]
-    breaks = dict.fromkeys(x for each in ledgers.values() for x in each.graph_breaks)
-    lapses = dict.fromkeys(x for each in ledgers.values() for x in each.lapses)
+    breaks = dict.fromkeys(x for each in by_prefix.values() for x in each.graph_breaks)
+    lapses = dict.fromkeys(x for each in by_prefix.values() for x in each.lapses)
     warnings = [f"{why}. {remedy}" for why, remedy in lapses]
     return Report(layers, list(graphs.values()), list(breaks), warnings=warnings)
 
@@ -99,7 +102,7 @@ def _from_weight(catalog: Catalog, place: Place) -> Layer:
         runs = usage.launches or not usage.dequantized
         return dataclasses.replace(
             layer,
-            scheme=scheme_on(card_of(weight.device), weight.setting.scheme) if runs else None,
+            scheme=scheme_on(gpu_of(weight.device), weight.setting.scheme) if runs else None,
             key=decision.key if decision.setting == weight.setting else "(quantize_)",
             reason=why,
             remedy=remedy,
@@ -120,17 +123,17 @@ def _from_weight(catalog: Catalog, place: Place) -> Layer:
 def _completed(layer: Layer, name: str) -> Layer:
     if layer.scheme is None or layer._usage is None:
         return dataclasses.replace(layer, name=name, _usage=None)
-    card, kernels = card_of(layer.device), dict[str, None]()
+    gpu, kernels = gpu_of(layer.device), dict[str, None]()
     for call, choice in list(layer._usage.launches):
         problem, asked = ops.parse(call)
         # Compiles of one model under different options share its FP8 copies.
-        ours = (scheme_on(card, problem.setting.scheme), asked) == (layer.scheme, layer.kernel)
+        ours = (scheme_on(gpu, problem.setting.scheme), asked) == (layer.scheme, layer.kernel)
         if ours or not layer.keeps_original:
             kernels[choice.split()[0]] = None
     return dataclasses.replace(
         layer,
         name=name,
         kernel="/".join(kernels) or None,
-        prediction=cost.predict(card, layer.scheme, *layer.shape[-2:]),
+        prediction=cost.predict(gpu, layer.scheme, *layer.shape[-2:]),
         _usage=None,
     )

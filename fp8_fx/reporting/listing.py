@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from fp8_fx import torch_internals
+from fp8_fx.compat.graphs import is_static
 from fp8_fx.passes import calls, nodes
 from fp8_fx.reporting.names import Names
 
@@ -73,4 +73,4 @@ def _line(node: fx.Node, names: Names) -> Line:
 def _is_activation(node: fx.Node) -> bool:
     value = nodes.example(node)
     parts = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(each, Tensor) for each in parts) and not torch_internals.is_static(node)
+    return any(isinstance(each, Tensor) for each in parts) and not is_static(node)

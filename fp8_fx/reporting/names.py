@@ -1,20 +1,11 @@
 """Turn Dynamo's paths, which start at the traced frame, into the model's own names."""
 
 import itertools
-import re
 
 from torch import fx
 
-from fp8_fx import torch_internals
-from fp8_fx.records import Graph
-
-_PART = re.compile(r"""\['(.*?)'\]|\["(.*?)"\]|\[(\d+)\]|\[slice\(.*?\)\]|\.([^.\[]+)""")
-_CONTAINERS = ("", "_modules", "_parameters", "_buffers")
-
-
-def _parts(path: str) -> tuple[str, ...]:
-    """`L['self']._modules['fc'].0` becomes self, fc, 0."""
-    return tuple(part for part in map("".join, _PART.findall(path)) if part not in _CONTAINERS)
+from fp8_fx.compat.graphs import is_static, path_of, split_path
+from fp8_fx.model.records import Graph
 
 
 def inside(name: str, module: str) -> bool:
@@ -26,7 +17,7 @@ class Names:
 
     def __init__(self, graph: Graph) -> None:
         inputs = graph.before.graph.find_nodes(op="placeholder")
-        self.paths = {node.name: _parts(torch_internals.source_of(node)) for node in inputs}
+        self.paths = {node.name: path_of(node) for node in inputs}
         self.layers = {inputs[at].name: name for at, name in graph.layer_names[0].items()}
         self.starts: dict[tuple[str, ...], list[str]] = {}
         for node, layer in self.layers.items():
@@ -46,7 +37,7 @@ class Names:
     def module(self, node: fx.Node) -> str:
         """The innermost of the model's modules that was running, or else the frame's own."""
         stack = node.meta.get("nn_module_stack", {}).values()
-        for path in itertools.chain((_parts(each) for each, _ in reversed(stack)), self.starts):
+        for path in itertools.chain((split_path(each) for each, _ in reversed(stack)), self.starts):
             if (name := self._translate(path)) is not None:
                 return name
         return ""
@@ -64,7 +55,7 @@ class Names:
 
     def value(self, node: fx.Node) -> str:
         """A parameter by its full name, and any other node by its own."""
-        if node.op != "placeholder" or not torch_internals.is_static(node):
+        if node.op != "placeholder" or not is_static(node):
             return node.name
         origin = self._origin(node)
         name = self._translate(self.paths.get(origin, ()))

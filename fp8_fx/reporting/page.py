@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import jinja2
 
+from fp8_fx.model.records import Graph, GraphBreak, Layer, OutputError
 from fp8_fx.passes.calls import calls
-from fp8_fx.records import Graph, GraphBreak, Layer, OutputError
 from fp8_fx.reporting import chart, table
 from fp8_fx.reporting.excerpts import compare
 from fp8_fx.reporting.picture import draw

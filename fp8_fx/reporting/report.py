@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fp8_fx.catalog import join
+from fp8_fx.model.catalog import join
+from fp8_fx.model.recipe import nearest
+from fp8_fx.model.records import Graph, GraphBreak, Layer, OutputError
 from fp8_fx.passes.pipeline import FUSIONS
-from fp8_fx.recipe import nearest
-from fp8_fx.records import Graph, GraphBreak, Layer, OutputError
 from fp8_fx.reporting.names import inside
 from fp8_fx.reporting.page import as_document, as_html
 from fp8_fx.reporting.table import totals

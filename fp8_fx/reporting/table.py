@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from fp8_fx.records import Layer, OutputError
+from fp8_fx.model.records import Layer, OutputError
 
 
 class Totals(NamedTuple):

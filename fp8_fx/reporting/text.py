@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fp8_fx.records import GraphBreak, Layer, OutputError
+from fp8_fx.model.records import GraphBreak, Layer, OutputError
 from fp8_fx.reporting import table
 from fp8_fx.reporting.table import Row, size
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_fx.catalog import Catalog, Place, is_transposed, own_matrices
-from fp8_fx.problem import FLOATS, Packed
-from fp8_fx.records import Reason
-from fp8_fx.schemes import SCHEMES, Setting
-from fp8_fx.sharding import local, sharded_like
+from fp8_fx.compat.sharding import local, sharded_like
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels.problem import FLOATS, Packed
+from fp8_fx.model.catalog import Catalog, Place, is_transposed, own_matrices
+from fp8_fx.model.records import Reason
+from fp8_fx.weights.copies import fits, fp8_copies
 from fp8_fx.weights.layers import NVFP4Linear
 from fp8_fx.weights.packing import misfit, oriented, pack
-from fp8_fx.weights.shadow import fits, shadows
 from fp8_fx.weights.tensor import FP8Weight
 
 ADDED_BIAS = "_fp8_fx_added_bias"
@@ -115,7 +115,7 @@ def install(
         if not any(isinstance(local(each), FP8Weight) for each in own_matrices(holder).values()):
             holder.register_load_state_dict_pre_hook(convert_assigned)
         setattr(holder, place.attribute, weight)
-        shadows.pop(holder, None)
+        fp8_copies.pop(holder, None)
         if SCHEMES[setting.scheme].bits == 4 and type(holder) is nn.Linear:
             holder.__class__ = NVFP4Linear
 
@@ -164,6 +164,6 @@ def _no_bias(weight: Tensor) -> Tensor:
 def requantize(model: nn.Module) -> None:
     for module in model.modules():
         matrices = {name: local(each) for name, each in own_matrices(module).items()}
-        for (attribute, *_), shadow in shadows.get(module, {}).items():
-            if attribute in matrices and fits(shadow, matrices[attribute]):
-                shadow.update(matrices[attribute], force=True)
+        for (attribute, *_), fp8_copy in fp8_copies.get(module, {}).items():
+            if attribute in matrices and fits(fp8_copy, matrices[attribute]):
+                fp8_copy.update(matrices[attribute], force=True)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx import reference
-from fp8_fx.problem import E2M1_PAIRS, E4M3, Packed
-from fp8_fx.records import Reason
-from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3, Packed
+from fp8_fx.model.records import Reason
 
 
 def allocate(shape: Sequence[int], setting: Setting, device: torch.device | str) -> Packed:

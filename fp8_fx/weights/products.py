@@ -10,8 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8_fx import attention, ops, torch_internals
-from fp8_fx.problem import E4M3, FLOATS, Packed
+from fp8_fx import ops
+from fp8_fx.compat.tensors import operator_name
+from fp8_fx.kernels.problem import E4M3, FLOATS, Packed
+from fp8_fx.ops import attention
 from fp8_fx.weights.packing import find_window, oriented
 
 
@@ -75,7 +77,7 @@ def _grouped_mm(func: Any, x: Tensor, weight: Tensor, offs: Any = None, *rest: A
 
 def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return attention.SPELLED_OUT[torch_internals.operator_name(func)](*args, **kwargs)
+        return attention.SPELLED_OUT[operator_name(func)](*args, **kwargs)
     except attention.Unsupported:
         return NotImplemented
 

@@ -8,11 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_fx import reference, torch_internals
-from fp8_fx.problem import E4M3, Packed
-from fp8_fx.schemes import SCHEMES, Setting
-from fp8_fx.torch_internals import return_and_correct_aliasing, tree_leaves, tree_map_only
-from fp8_fx.usage import usage_of
+from fp8_fx.compat.tensors import (
+    make_wrapper,
+    no_torch_function,
+    operator_name,
+    outside_tracing,
+    return_and_correct_aliasing,
+    schema_writes,
+    tree_leaves,
+    tree_map_only,
+)
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import E4M3, Packed
+from fp8_fx.ops.usage import usage_of
 from fp8_fx.weights.packing import oriented, pack, write
 from fp8_fx.weights.products import PRODUCTS
 
@@ -34,10 +43,8 @@ class FP8Weight(Tensor):
     input_scale: Tensor | None
     setting: Setting
     transposed: bool  # The matrix is [inputs, outputs].
-    # Counts changes to any static input scale, because layers with equal ones share a launch.
-    rescalings = 0
 
-    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __new__(
         cls, packed: Packed, setting: Setting, transposed: bool, dtype: torch.dtype,
@@ -46,9 +53,7 @@ class FP8Weight(Tensor):
         shape = oriented(packed.shape, transposed)
         steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
         size, stride, offset = layout or (shape, steps, 0)
-        self = torch_internals.make_wrapper(
-            cls, size, stride, offset, dtype=dtype, device=packed.codes.device
-        )
+        self = make_wrapper(cls, size, stride, offset, dtype=dtype, device=packed.codes.device)
         self.codes, self.scale, self.blocks, self.input_scale = packed
         self.setting, self.transposed = setting, transposed
         return self
@@ -67,7 +72,7 @@ class FP8Weight(Tensor):
 
     def set_input_scale(self, scale: Tensor | None) -> None:
         """In place if there is one, so that CUDA graphs see it. None makes the scale dynamic."""
-        FP8Weight.rescalings += 1
+        usage_of(self.codes).rescalings += 1
         if scale is None:
             self.input_scale = None
             return
@@ -132,13 +137,13 @@ class FP8Weight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        name = torch_internals.operator_name(func)
+        name = operator_name(func)
         handler = _HANDLERS.get(name) or (_view if func.is_view else _decompose)
         with torch.no_grad():
             result = handler(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-            written = kwargs.get("out", args[0]) if torch_internals.schema_writes(func) else None
+            written = kwargs.get("out", args[0]) if schema_writes(func) else None
             if any(isinstance(each, FP8Weight) for each in tree_leaves(written)):
                 raise _refusal(f"`{name}`")
             for each in args if name in PRODUCTS or name in _OTHER_PRODUCTS else ():
@@ -176,9 +181,9 @@ def _refusal(what: str) -> RuntimeError:
 def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
     if (result := _decompose(func, weight, *args, **kwargs)) is not NotImplemented:
         return result  # Such as `to` or `reshape`, which may be a view or a copy.
-    with torch_internals.outside_tracing():
-        stand_in = torch.empty(math.prod(weight.packed.shape), dtype=weight.dtype, device="meta")
-        views = func(stand_in.as_strided(*weight.view_layout), *args, **kwargs)
+    with outside_tracing():
+        meta = torch.empty(math.prod(weight.packed.shape), dtype=weight.dtype, device="meta")
+        views = func(meta.as_strided(*weight.view_layout), *args, **kwargs)
 
     if any(view.is_neg() for view in tree_leaves(views)):  # A layout cannot hold a sign.
         return NotImplemented

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fp8_fx.torch_internals import is_unwritten, mark_unwritten, version
+from fp8_fx.compat.tensors import is_unwritten, mark_unwritten, version
 
 lock = threading.RLock()
 Result = TypeVar("Result")

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import fp8_fx
-from fp8_fx.schemes import SCHEMES
+from fp8_fx.formats.schemes import SCHEMES
 from tests.helpers import Layer, assert_matches, compiled, mlp
 from tests.models import tiny
 

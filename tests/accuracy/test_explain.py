@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import fp8_fx
-from fp8_fx.schemes import SCHEMES
+from fp8_fx.formats.schemes import SCHEMES
 from tests.helpers import Layer, compiled, dynamo_graphs, fp8_linear, mlp, schemes, simulate
 from tests.models import tiny
 

@@ -13,8 +13,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 
 import fp8_fx
-from fp8_fx import torch_internals
-from fp8_fx.backend import lowering
+from fp8_fx.compat import inductor
 from tests.helpers import (
     Layer,
     assert_matches,
@@ -43,8 +42,8 @@ def test_dynamic_shapes_need_one_graph():
     "how", [{"mode": "reduce-overhead"}, {"options": {"mode": "reduce-overhead"}}]
 )
 def test_modes_reach_inductor(monkeypatch, how):
-    seen, real = [], torch_internals.inductor
-    monkeypatch.setattr(torch_internals, "inductor", lambda *a: seen.append(a[2]) or real(*a))
+    seen, real = [], inductor.lower
+    monkeypatch.setattr(inductor, "lower", lambda *a: seen.append(a[2]) or real(*a))
     model, x = mlp(32, 16), torch.randn(3, 32)
     assert_matches(torch.compile(model, backend="fp8_fx", **how)(x), simulate(model, x))
     assert seen == [{"triton.cudagraphs": True}]
@@ -86,7 +85,7 @@ def test_gradients_are_straight_through():
 
 @pytest.mark.inductor
 def test_weights_reach_inductor_as_static_inputs(monkeypatch):
-    seen, real = [], torch_internals.inductor
+    seen, real = [], inductor.lower
 
     def spy(module, inputs, options):
         result = real(module, inputs, options)
@@ -94,7 +93,7 @@ def test_weights_reach_inductor_as_static_inputs(monkeypatch):
         seen.append([(each.dtype, each.ndim, at in static) for at, each in enumerate(inputs)])
         return result
 
-    monkeypatch.setattr(torch_internals, "inductor", spy)
+    monkeypatch.setattr(inductor, "lower", spy)
     with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
         compiled(mlp(32, 16))(torch.randn(3, 32))
     f32 = torch.float32
@@ -145,7 +144,7 @@ def test_cached_code_serves_neither_another_recipe_nor_other_source(monkeypatch,
         return counters["aot_autograd"]["autograd_cache_hit"]
 
     assert [hits("rowwise"), hits("rowwise"), hits("weight_only")] == [0, 1, 0]
-    monkeypatch.setattr(lowering, "source_hash", lambda: "edited")
+    monkeypatch.setattr("fp8_fx.backend.compiled.source_hash", lambda: "edited")
     assert hits("rowwise") == 0
 
 

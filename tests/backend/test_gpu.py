@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 import fp8_fx
 from fp8_fx import ops
-from fp8_fx.choice import tuner
+from fp8_fx.tuning import tuner
 from tests.helpers import (
     DEVICE,
     Layer,

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_fx
-from fp8_fx import reference
-from fp8_fx.problem import E4M3
-from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import E4M3
 from fp8_fx.weights.tensor import FP8Weight
 from tests.helpers import (
     DEVICE,

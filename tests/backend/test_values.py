@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fp8_fx
-from fp8_fx import ops, reference
-from fp8_fx.problem import E4M3, FLOATS
+from fp8_fx import ops
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import E4M3, FLOATS
 from tests.helpers import DEVICE, Layer, assert_matches, compiled, fp8_linear, record_launches
 
 pytestmark = [

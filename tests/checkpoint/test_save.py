@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import fp8_fx
-from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.formats.schemes import SCHEMES, Setting
 from tests.checkpoint.helpers import K_PROJ, SAMPLES, bits, copied, logits, schemes_in, write
 from tests.helpers import mlp
 from tests.models import tiny

@@ -20,7 +20,7 @@ def _serve(rank, store, pipe):
     for check, arguments, lowers in iter(pipe.recv, None):
         torch.manual_seed(0)
         torch.compiler.reset()
-        skip = mock.patch("fp8_fx.torch_internals.inductor", lambda module, *_: module.forward)
+        skip = mock.patch("fp8_fx.compat.inductor.lower", lambda module, *_: module.forward)
         try:
             with mock.patch.dict({}) if lowers else skip:
                 check(mesh, *arguments)

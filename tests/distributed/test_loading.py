@@ -11,8 +11,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8_fx
-from fp8_fx.schemes import SCHEMES
-from fp8_fx.sharding import local
+from fp8_fx.compat.sharding import local
+from fp8_fx.formats.schemes import SCHEMES
 from tests.checkpoint.helpers import BLOCKS, E4M3, logits, write
 from tests.helpers import assert_matches, compiled, fp8_calls, mlp
 from tests.models import tiny

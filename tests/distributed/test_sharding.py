@@ -19,11 +19,12 @@ from torch.distributed.tensor.parallel import (
 from transformers import AutoModelForCausalLM
 
 import fp8_fx
-from fp8_fx import ops, reference
-from fp8_fx.choice import select, tuner
-from fp8_fx.choice.probe import Size
-from fp8_fx.problem import Problem
-from fp8_fx.schemes import SCHEMES
+from fp8_fx import ops
+from fp8_fx.formats.schemes import SCHEMES
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import Problem
+from fp8_fx.tuning import select, tuner
+from fp8_fx.tuning.probe import Size
 from tests.helpers import Layer, assert_matches, compiled, fp8_calls, fp8_linear, mlp, schemes
 from tests.models import tiny
 

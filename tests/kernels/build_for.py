@@ -14,25 +14,25 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fp8_fx.cards import H100, Card
-from fp8_fx.choice.select import candidates
+from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.kernels import linear, norm
-from fp8_fx.problem import Operands
-from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.kernels.devices import GPU, H100
+from fp8_fx.kernels.problem import Operands
+from fp8_fx.tuning.select import candidates
 from fp8_fx.weights.packing import allocate
 from tests.kernels.cases import BF16, F16, F32, GATE, Case, using
 
-CARDS = {
-    card.arch: card
-    for card in [
-        Card("A100", "sm_80", 108, 166_912, 2e12),
-        Card("A10", "sm_86", 72, 101_376, 0.6e12),
-        Card("L40S", "sm_89", 142, 101_376, 0.86e12),
+GPUS = {
+    gpu.arch: gpu
+    for gpu in [
+        GPU("A100", "sm_80", 108, 166_912, 2e12),
+        GPU("A10", "sm_86", 72, 101_376, 0.6e12),
+        GPU("L40S", "sm_89", 142, 101_376, 0.86e12),
         H100,
-        Card("B200", "sm_100", 148, 232_448, 8e12),
-        Card("RTX 5090", "sm_120", 170, 101_376, 1.8e12),
-        Card("MI300X", "gfx942", 304, 65_536, 5.3e12),
-        Card("MI355X", "gfx950", 256, 163_840, 8e12),
+        GPU("B200", "sm_100", 148, 232_448, 8e12),
+        GPU("RTX 5090", "sm_120", 170, 101_376, 1.8e12),
+        GPU("MI300X", "gfx942", 304, 65_536, 5.3e12),
+        GPU("MI355X", "gfx950", 256, 163_840, 8e12),
     ]
 }
 BARE_RESIDUAL = {"residual": BF16, "biases": (None,)}
@@ -109,7 +109,7 @@ def facts(kernel):
     }
 
 
-def build(case, card, built):
+def build(case, gpu, built):
     """Counts of tokens and experts are passed at run time, so small ones build the same kernel."""
     problem = case.problem
 
@@ -128,12 +128,12 @@ def build(case, card, built):
         owners=empty(torch.int32, 1) if stack else None,
     ).with_weights([allocate((*stack, n, case.depth), problem.setting, "cpu") for n in case.widths])
     kernel = "split" if case.name == "split" else "fused"
-    next(iter(candidates(problem, card, kernel).values()))(operands)
+    next(iter(candidates(problem, gpu, kernel).values()))(operands)
     return [facts(built.pop(0)) for _ in range(len(built))]
 
 
-def cases_for(card, pattern):
-    runs = [case for case in CASES if card.has_fp8 or not case.problem.scheme.quantizes_input]
+def cases_for(gpu, pattern):
+    runs = [case for case in CASES if gpu.has_fp8 or not case.problem.scheme.quantizes_input]
     return [case for case in runs if re.fullmatch(pattern, case.name)]
 
 
@@ -145,8 +145,8 @@ def main(requests):
         )
     for device, request in enumerate(requests):
         arch, _, pattern = request.partition("=")
-        card = CARDS[arch]
-        target = ("cuda", card.capability, 32) if card.capability else ("hip", arch, 64)
+        gpu = GPUS[arch]
+        target = ("cuda", gpu.capability, 32) if gpu.capability else ("hip", arch, 64)
         triton.runtime.driver.set_active(
             SimpleNamespace(
                 get_current_target=lambda target=target: GPUTarget(*target),
@@ -154,8 +154,8 @@ def main(requests):
                 get_current_stream=lambda device: 0,
             )
         )
-        cases = cases_for(card, pattern or ".*")
-        results[arch] = {case.name: build(case, card, built) for case in cases}
+        cases = cases_for(gpu, pattern or ".*")
+        results[arch] = {case.name: build(case, gpu, built) for case in cases}
         if re.fullmatch(pattern or ".*", "norm"):
             for width in (4096, 16384):
                 norm.launch([torch.empty(1, width, dtype=BF16)] * 6, 1e-6)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fp8_fx.choice.probe import Size
-from fp8_fx.problem import E2M1_PAIRS, E4M3, Problem, bucket
-from fp8_fx.schemes import Setting
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3, Problem, bucket
+from fp8_fx.tuning.probe import Size
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 WEIGHT_ONLY = Setting("weight_only")

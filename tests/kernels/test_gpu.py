@@ -3,16 +3,15 @@
 import pytest
 import torch
 
-from fp8_fx import reference
-from fp8_fx.cards import card_of
-from fp8_fx.choice.check import mismatch
-from fp8_fx.choice.probe import Size, exact_operands
-from fp8_fx.choice.select import candidates
-from fp8_fx.kernels import flags
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.kernels import counters, reference
+from fp8_fx.kernels.devices import gpu_of
 from fp8_fx.kernels.launch import Fused, Split
+from fp8_fx.kernels.problem import Operands
 from fp8_fx.kernels.tiles import candidate_tiles
-from fp8_fx.problem import Operands
-from fp8_fx.schemes import Setting
+from fp8_fx.tuning.check import mismatch
+from fp8_fx.tuning.probe import Size, exact_operands
+from fp8_fx.tuning.select import candidates
 from tests.helpers import DEVICE
 from tests.kernels.cases import BF16, F32, GATE, Case, using
 
@@ -42,9 +41,9 @@ LARGE = [
 
 
 def fused_and_split(case):
-    card = card_of(DEVICE)
-    tile = candidate_tiles(case.problem, card)[0]
-    return Fused(case.problem, card, tile), Split(case.problem, card, tile)
+    gpu = gpu_of(DEVICE)
+    tile = candidate_tiles(case.problem, gpu)[0]
+    return Fused(case.problem, gpu, tile), Split(case.problem, gpu, tile)
 
 
 def rounds(case, count):
@@ -59,7 +58,7 @@ def differences(got, expected):
 
 @pytest.mark.parametrize("case", LARGE, ids=str)
 def test_every_candidate_matches_at_full_size(case):
-    runners = candidates(case.problem, card_of(DEVICE), "auto")
+    runners = candidates(case.problem, gpu_of(DEVICE), "auto")
     runners.pop("scaled_mm", None)
     for name, runner in runners.items():
         assert mismatch(case.problem, case.size, DEVICE, runner) is None, name
@@ -98,7 +97,7 @@ def test_graphs_captured_on_one_stream_replay_on_two(case, spares, monkeypatch):
     inputs, graphs, outputs = rounds(case, 2), [torch.cuda.CUDAGraph() for _ in range(2)], []
     fused(inputs[0])
     if not spares:
-        monkeypatch.setitem(flags._spare, DEVICE, [])
+        monkeypatch.setitem(counters._spare, DEVICE, [])
     for graph, operands in zip(graphs, inputs, strict=True):
         with torch.cuda.graph(graph):
             outputs.append([fused(operands) for _ in range(3)])

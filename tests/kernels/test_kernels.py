@@ -6,33 +6,33 @@ from itertools import product
 import pytest
 import torch
 
-from fp8_fx import ops, reference
-from fp8_fx.cards import H100, card_of
-from fp8_fx.choice.check import mismatch
-from fp8_fx.choice.probe import Size, exact_operands
-from fp8_fx.choice.select import candidates
-from fp8_fx.kernels import flags, launch
+from fp8_fx import ops
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels import counters, launch, reference
+from fp8_fx.kernels.devices import H100, gpu_of
+from fp8_fx.kernels.problem import E4M3, FLOATS, Operands
 from fp8_fx.kernels.tiles import candidate_tiles
-from fp8_fx.problem import E4M3, FLOATS, Operands
-from fp8_fx.schemes import SCHEMES, Setting
+from fp8_fx.tuning.check import mismatch
+from fp8_fx.tuning.probe import Size, exact_operands
+from fp8_fx.tuning.select import candidates
 from tests.conftest import HAS_GPU
 from tests.helpers import DEVICE, assert_matches, record_launches
-from tests.kernels.build_for import CARDS
+from tests.kernels.build_for import GPUS
 from tests.kernels.cases import BF16, CASES, F32, Case
 
 # With so few processors, small problems reach the large persistent tiles.
-CARD = replace(card_of(DEVICE), processors=4)
+SMALL_GPU = replace(gpu_of(DEVICE), processors=4)
 BY_NAME = {case.name: case for case in CASES}
 interpreter_only = pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
 
 
-def fused(case, card=CARD):
-    return launch.Fused(case.problem, card, candidate_tiles(case.problem, card)[0])
+def fused(case, gpu=SMALL_GPU):
+    return launch.Fused(case.problem, gpu, candidate_tiles(case.problem, gpu)[0])
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_candidate_matches_the_reference(case):
-    runners = candidates(case.problem, CARD, "auto")
+    runners = candidates(case.problem, SMALL_GPU, "auto")
     runners.pop("scaled_mm", None)
     faults = {
         name: mismatch(case.problem, case.size, DEVICE, runner) for name, runner in runners.items()
@@ -73,14 +73,14 @@ def test_the_cases_reach_every_variant():
 )
 @pytest.mark.parametrize("path", [launch.Fused, launch.Split])
 def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, setting):
-    if CARD.arch == "sm_89":
+    if SMALL_GPU.arch == "sm_89":
         pytest.skip("this card casts through fp16")
     case = replace(BY_NAME[name], dtype=dtype, widths=(16,))
     problem = replace(case.problem, setting=setting)
     x = torch.randn(case.tokens, case.depth) * torch.randn(case.tokens, case.depth).mul(2).exp()
     operands = exact_operands(problem, case.size, DEVICE)._replace(x=x.to(DEVICE, dtype))
     launches = record_launches(monkeypatch)
-    path(problem, CARD, candidate_tiles(problem, CARD)[0])(operands)
+    path(problem, SMALL_GPU, candidate_tiles(problem, SMALL_GPU)[0])(operands)
     expected = reference.quantize_input(operands.x, setting, operands.x_scale)
     for got, wanted in zip(launches[0].args[1:4], expected[:3], strict=True):
         assert got is wanted or torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
@@ -93,7 +93,7 @@ def test_fused_is_one_launch_and_split_is_two(monkeypatch, name):
     launches = record_launches(monkeypatch)
     fused(case)(operands)
     assert [each.name for each in launches] == ["fp8_linear"]
-    launch.Split(case.problem, CARD, candidate_tiles(case.problem, CARD)[0])(operands)
+    launch.Split(case.problem, SMALL_GPU, candidate_tiles(case.problem, SMALL_GPU)[0])(operands)
     assert [each.name for each in launches[1:]] == ["fp8_quantize", "fp8_linear"]
 
 
@@ -102,15 +102,15 @@ def test_fused_is_one_launch_and_split_is_two(monkeypatch, name):
 def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
     from tests.interpreter import reorder_programs
 
-    case, shared = BY_NAME[name], torch.zeros(flags.SIZE, dtype=torch.int32)
-    monkeypatch.setattr(launch, "flags_for", lambda device: shared)
+    case, shared = BY_NAME[name], torch.zeros(counters.SIZE, dtype=torch.int32)
+    monkeypatch.setattr(launch, "counters_for", lambda device: shared)
     for seed in range(3):
         with monkeypatch.context() as patch:
             reorder_programs(patch, seed)
             assert mismatch(case.problem, case.size, DEVICE, fused(case)) is None
         side = (seed + 1) % 2
-        assert (shared[0], shared[flags.DONE + side]) == (side, 0)
-        assert not shared[flags.TILES :].any()
+        assert (shared[0], shared[counters.DONE + side]) == (side, 0)
+        assert not shared[counters.TILES :].any()
 
 
 @interpreter_only
@@ -134,17 +134,17 @@ def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
     ],
 )
 def test_code_paths_of_other_cards(arch, name):
-    case, card = BY_NAME[name], replace(CARD, arch=arch, shared_memory=65_536)
-    assert mismatch(case.problem, case.size, DEVICE, fused(case, card)) is None
+    case, gpu = BY_NAME[name], replace(SMALL_GPU, arch=arch, shared_memory=65_536)
+    assert mismatch(case.problem, case.size, DEVICE, fused(case, gpu)) is None
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
     "arch, scheme",
     [
-        (CARD.arch, "weight_only"),
+        (SMALL_GPU.arch, "weight_only"),
         ("sm_80", "weight_only"),
-        (CARD.arch, "rowwise"),
+        (SMALL_GPU.arch, "rowwise"),
         ("gfx942", "rowwise"),
     ],
 )
@@ -157,7 +157,7 @@ def test_every_finite_code_decodes_exactly(arch, scheme, dtype):
     case = Case("", 1, 1, (len(codes),), dtype, {"setting": setting, "biases": (None,)})
     x = torch.full((1, 1), 448.0, dtype=dtype, device=DEVICE)
     scales = torch.full(codes.shape, 2.0**-4, device=DEVICE)
-    (y,) = fused(case, replace(CARD, arch=arch))(Operands(x, [codes], [scales], [None]))
+    (y,) = fused(case, replace(SMALL_GPU, arch=arch))(Operands(x, [codes], [scales], [None]))
     assert torch.equal(y, (codes.float().T * 28).to(dtype))
 
 
@@ -192,12 +192,12 @@ def test_the_checks_weights_are_exact_in_tf32(scheme):
     assert not (values.view(torch.int32) & 0x1FFF).any()
 
 
-@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize("arch", GPUS)
 def test_every_kind_of_problem_has_a_tile(arch):
     for scheme, tokens, gated, experts in product(SCHEMES, (1, 32, 512), (False, True), (0, 8)):
         options = {"setting": Setting(scheme), "gated": gated, "experts": experts}
         case = Case(
             "", tokens, 256, (256,) * (1 + gated), options=options | {"grouped": experts > 0}
         )
-        tiles = candidate_tiles(case.problem, CARDS[arch])
+        tiles = candidate_tiles(case.problem, GPUS[arch])
         assert tiles and all(tile.stages >= 2 for tile in tiles)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.build_for import CARDS, CASES, cases_for
+from tests.kernels.build_for import CASES, GPUS, cases_for
 
 FP8_INSTRUCTION = {
     "sm_89": "QMMA.16832.F32.E4M3.E4M3",
@@ -41,7 +41,7 @@ SAMPLES = {
     "patterns",
     [
         *(pytest.param(each, id=name) for name, each in SAMPLES.items()),
-        *(pytest.param({arch: ".*"}, id=arch, marks=pytest.mark.slow) for arch in CARDS),
+        *(pytest.param({arch: ".*"}, id=arch, marks=pytest.mark.slow) for arch in GPUS),
     ],
 )
 def test_builds_use_tensor_cores_fit_and_do_not_spill(patterns):
@@ -55,8 +55,8 @@ def test_builds_use_tensor_cores_fit_and_do_not_spill(patterns):
         for case, kernels in builds.items():
             for kernel in kernels:
                 assert kernel["spilled"] == 0, (arch, case)
-                assert kernel["shared"] <= CARDS[arch].shared_memory, (arch, case)
-        cases = cases_for(CARDS[arch], pattern)
+                assert kernel["shared"] <= GPUS[arch].shared_memory, (arch, case)
+        cases = cases_for(GPUS[arch], pattern)
         assert cases
         for case in cases:
             check_product(arch, case.name, builds[case.name])

@@ -68,7 +68,7 @@ def _through_autograd(request, monkeypatch):
     """AOTAutograd is what refuses a saved tensor that is overwritten, and it is quick."""
     if not request.node.get_closest_marker("inductor"):
         aot = torch._dynamo.lookup_backend("aot_eager")
-        monkeypatch.setattr("fp8_fx.torch_internals.inductor", lambda module, x, _: aot(module, x))
+        monkeypatch.setattr("fp8_fx.compat.inductor.lower", lambda module, x, _: aot(module, x))
 
 
 WRITES = [

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fp8_fx
-from fp8_fx.records import Layer as Record
+from fp8_fx.model.records import Layer as Record
 from fp8_fx.reporting.table import fold
 from tests.helpers import Layer, compiled, mlp
 from tests.models import tiny

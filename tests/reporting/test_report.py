@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import fp8_fx
-from fp8_fx import cost
-from fp8_fx.cards import H100
+from fp8_fx.kernels.devices import H100
+from fp8_fx.tuning import cost
 from tests.helpers import Layer, compiled, mlp, schemes
 
 

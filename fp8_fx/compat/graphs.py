@@ -1,0 +1,85 @@
+"""Reading and copying Dynamo's graphs."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.source import SyntheticLocalSource
+from torch._guards import detect_fake_mode, tracing
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fp8_fx.compat import relying_on_torch
+
+_PART = re.compile(r"""\['(.*?)'\]|\["(.*?)"\]|\[(\d+)\]|\[slice\(.*?\)\]|\.([^.\[]+)""")
+_CONTAINERS = ("", "_modules", "_parameters", "_buffers")
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def is_plain(example: Any) -> bool:
+    """Whether an example value stands for an ordinary dense tensor."""
+    return (
+        isinstance(example, FakeTensor)
+        and example.layout == torch.strided
+        and not example.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(example)
+    )
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A size's value in the call that was traced. Adds no guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def is_static(placeholder: fx.Node) -> bool:
+    """Parameters and buffers: inputs that CUDA graphs read in place."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def make_static(placeholder: fx.Node) -> None:
+    placeholder._dynamo_source = SyntheticLocalSource(placeholder.name)  # type: ignore[attr-defined]
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+@relying_on_torch(to="name a graph's inputs")
+def path_of(placeholder: fx.Node) -> tuple[str, ...]:
+    """The attributes and keys by which the traced frame reaches an input."""
+    source = placeholder._dynamo_source  # type: ignore[attr-defined]
+    return (split_path(source.name) if source else ()) or (placeholder.name,)
+
+
+def split_path(path: str) -> tuple[str, ...]:
+    """`L['self']._modules['fc'].0` becomes self, fc, 0."""
+    return tuple(part for part in map("".join, _PART.findall(path)) if part not in _CONTAINERS)
+
+
+def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that keeps its static inputs and holds no real tensor."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        copy.meta.pop("grapharg", None)
+        if node.op == "placeholder":
+            copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    result = fx.GraphModule(module, graph)
+    result.meta.update(module.meta)
+    result._param_name_to_source = module._param_name_to_source
+    return result
+
+
+def graph_break_of(graph: Any) -> tuple[str, Any] | None:
+    """The reason and the innermost user frame, if a graph break ended this graph."""
+    why: Any = getattr(graph, "compile_subgraph_reason", None)
+    return (why.reason, why.user_stack[-1]) if why and why.graph_break and why.user_stack else None
+
+
+def fake_mode_of(examples: Sequence[Any]) -> Any:
+    """The mode that Dynamo traced with, which is not the one it leaves for the backend."""
+    with tracing(None):
+        return detect_fake_mode(examples)

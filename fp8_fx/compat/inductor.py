@@ -1,0 +1,73 @@
+"""Compiling a graph with Inductor."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.convert_frame import compile_lock
+from torch._guards import TracingContext, tracing
+
+from fp8_fx.compat.graphs import fake_mode_of
+
+__all__ = ["compile_lock"]
+
+
+def mode_options(mode: str | None) -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options(mode or "default"))
+
+
+def option_names() -> list[str]:
+    return torch._inductor.list_options()
+
+
+def lower(module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=options)
+
+
+def cache_tag(tag: str) -> Any:
+    """A context in which `tag` is part of every compile cache's key."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} {tag}")
+
+
+def as_static_example(tensor: Tensor) -> Tensor:
+    return TracingContext.get().fake_mode.from_tensor(tensor, static_shapes=True)  # type: ignore[union-attr]
+
+
+class LateTracing:
+    """Compiles for a graph after Dynamo has finished with it and has fixed its guards."""
+
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self.examples = examples
+        self.mode = fake_mode_of(examples)
+        self.guarded: int | None = None
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        shapes = self.mode.shape_env
+        if self.guarded is None:
+            self.guarded = len(shapes.guards)
+        frozen, shapes.frozen = shapes.frozen, False
+        try:
+            with tracing(TracingContext(self.mode)):
+                yield
+        finally:
+            shapes.frozen = frozen
+
+    def assumptions(self) -> Callable[[Sequence[Any]], bool] | None:
+        """A test of the graph's inputs for what late compiles assumed about sizes, if anything."""
+        shapes = self.mode.shape_env
+        added = shapes.guards[self.guarded :]
+        if not added:
+            return None
+        # Dynamo passes every free size as an input of its own.
+        at = [i for i, each in enumerate(self.examples) if isinstance(each, torch.SymInt)]
+        symbols = [self.examples[i].node._expr for i in at]
+        return lambda inputs: all(
+            guard.expr.subs({s: inputs[i] for s, i in zip(symbols, at, strict=True)}) == True  # noqa: E712
+            for guard in added
+        )

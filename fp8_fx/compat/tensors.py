@@ -1,0 +1,81 @@
+"""Tensor subclasses, operators' schemas, and noticing writes."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["return_and_correct_aliasing", "tree_leaves", "tree_map_only"]
+
+scaled_mm = torch._scaled_mm
+keep_gpu_busy = torch.cuda._sleep
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+outside_tracing = _disable_current_modes
+
+is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Make the storage copy-on-write. Returns False for memory that PyTorch does not own.
+
+    The clone is dropped at once, so the next write clears the mark and copies nothing.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    storage = tensor.untyped_storage()
+    storage.resize_ = functools.partial(_resize_unmarked, weakref.ref(storage))  # type: ignore[method-assign]
+    return True
+
+
+def _resize_unmarked(reference: Any, size: int) -> torch.UntypedStorage:
+    """Offloading resizes storages, and torch 2.13 corrupts one that is resized while marked."""
+    storage = reference()
+    storage.data_ptr()  # This counts as a write, and clears the mark.
+    return torch.UntypedStorage.resize_(storage, size)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def operator_name(target: Any) -> str | None:
+    """The name of an ATen op, or "namespace::name" for a custom one."""
+    if isinstance(target, OpOverload):
+        target = target.overloadpacket
+    if isinstance(target, OpOverloadPacket):
+        return target._qualified_op_name.removeprefix("aten::")
+    return None
+
+
+def schema_writes(target: Any) -> bool:
+    """Whether an op declares that it writes to an argument."""
+    if isinstance(target, OpOverloadPacket):
+        return all(schema_writes(getattr(target, each)) for each in target.overloads())
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+@functools.cache
+def written_arguments(name: str) -> frozenset[int | str] | None:
+    """The positions and keywords of the tensors that any overload of an operator writes to.
+
+    `name` is as `operator_name` gives it. None if there is no such operator.
+    """
+    schemas = torch._C._jit_get_schemas_for_operator(name if "::" in name else f"aten::{name}")
+    places = frozenset(
+        argument.name if argument.kwarg_only else position
+        for schema in schemas
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write and "Tensor" in str(argument.type)
+    )
+    # Batch and instance norms update their statistics, and their schemas do not say so.
+    hides_writes = any("running_mean" in str(schema) for schema in schemas)
+    return places if schemas and not hides_writes else None

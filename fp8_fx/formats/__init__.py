@@ -1,0 +1,1 @@
+"""Number formats: how values become codes and scales, and the schemes that recipes name."""

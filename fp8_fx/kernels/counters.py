@@ -1,0 +1,47 @@
+"""Counters through which the programs of one launch cooperate.
+
+A launch leaves its counters ready for the next one, but launches that may overlap cannot share
+them. So each stream has its own, and so has each launch captured in a CUDA graph, because graphs
+captured on one stream can be replayed on several.
+"""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import triton
+from torch import Tensor
+
+# Offsets in int32s. Tickets are at 0; each kind of counter has its own cache line.
+DONE = 32
+TILES = 64
+SIZE = 256
+_RESERVE = 1024
+
+_by_stream: dict[tuple[torch.device, int], Tensor] = {}
+_spare: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
+_arenas: list[Tensor] = []  # Never freed: a CUDA graph holds only addresses.
+
+
+def counters_for(device: torch.device) -> Tensor:
+    if device.type != "cuda":
+        return torch.zeros(SIZE, dtype=torch.int32, device=device)
+    spare = _spare[device]
+    if torch.cuda.is_current_stream_capturing():
+        # Out of spares, the graph zeroes its own counters on each replay.
+        return spare.pop() if spare else torch.zeros(SIZE, dtype=torch.int32, device=device)
+    if len(spare) < _RESERVE:
+        # Inductor's warm-up sends this thread's allocations to a graph's private pool.
+        with ThreadPoolExecutor(1) as thread:
+            spare.extend(thread.submit(_new_arena, device).result())
+    key = (device, triton.runtime.driver.active.get_current_stream(device.index))
+    if key not in _by_stream:
+        _by_stream[key] = spare.pop()
+    return _by_stream[key]
+
+
+def _new_arena(device: torch.device) -> tuple[Tensor, ...]:
+    arena = torch.zeros(2 * _RESERVE, SIZE, dtype=torch.int32, device=device)
+    torch.cuda.current_stream(device).synchronize()
+    _arenas.append(arena)
+    return arena.unbind()

@@ -1,0 +1,1 @@
+"""A model as the package sees it: its layers by name, its recipe, and its records."""

@@ -1,0 +1,241 @@
+"""A model's weights by name, and what its recipe decides for each."""
+
+import copy
+import functools
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fp8_fx.compat.dynamo import plain_name, uncompiled
+from fp8_fx.compat.sharding import is_under_fsdp
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.model.defaults import exemption
+from fp8_fx.model.recipe import Recipe
+from fp8_fx.model.records import Reason
+
+# `configure` sets this on each module to (recipe dict, full name): plain data, which survives
+# copying and pickling.
+ATTACHED = "_fp8_fx_recipe"
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+# Parameters with such names are looked up or added, though they have the shape of a matrix.
+_NOT_MULTIPLIED = re.compile(r"bias|embed|pos|token|table|latent|query$|^A_log$|^D$")
+_SELECT_IT = "To quantize it, give it a recipe key of its own."
+
+
+class Place(NamedTuple):
+    """Where a model keeps a matrix."""
+
+    layer: str
+    path: Any  # of the module that holds it; None for a parameter outside any model
+    attribute: str
+
+
+class Decision(NamedTuple):
+    key: str | None
+    setting: Setting | None
+    reason: Reason | None = None
+    selected: bool = True  # False if the recipe or a default wants it left alone
+
+
+def join(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear, whose weight is [inputs, outputs]."""
+    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__) and hasattr(module, "nf")
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """transformers marks each module of stacked experts with the order of their dimensions."""
+    return hasattr(module, "is_transposed") and hasattr(module, "down_proj")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether a module's matrices are [inputs, outputs]."""
+    return is_conv1d(module) or (holds_experts(module) and bool(module.is_transposed))
+
+
+def _offloads(hook: Any) -> bool:
+    """Whether an accelerate hook, or one in a sequence of them, brings weights in for each call."""
+    return getattr(hook, "offload", False) or any(map(_offloads, getattr(hook, "hooks", ())))
+
+
+def own_matrices(module: nn.Module) -> dict[str, Tensor]:
+    owned = [
+        *module.named_parameters(recurse=False, remove_duplicate=False),
+        *module.named_buffers(recurse=False, remove_duplicate=False),
+    ]
+    return {name: each for name, each in owned if not nn.parameter.is_lazy(each) and each.ndim >= 2}
+
+
+class Catalog:
+    def __init__(self, roots: Mapping[str, nn.Module], recipe: Recipe | None = None) -> None:
+        """`recipe` speaks of these names, and overrides any that `configure` attached."""
+        self.modules = {
+            plain_name(name): module
+            for prefix, root in roots.items()
+            for name, module in root.named_modules(prefix=prefix, remove_duplicate=False)
+        }
+        self.places: dict[int, list[Place]] = defaultdict(list)
+        for path, module in self.modules.items():
+            matrices = own_matrices(module)
+            for attribute, matrix in matrices.items():
+                whole = attribute == "weight" or len(matrices) == 1 or is_linear(module)
+                layer = path if whole else join(path, attribute)
+                if isinstance(module, nn.utils.parametrize.ParametrizationList):
+                    layer = path.rpartition("parametrizations")[0].rstrip(".")
+                self.places[id(matrix)].append(Place(layer, path, attribute))
+        self.recipe = recipe
+        self._attached: dict[int, Recipe] = {}
+        self._checked: set[tuple[str, ...]] = set()  # the keys of recipes that fit the names
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        return {*self.modules, *(each.layer for places in self.places.values() for each in places)}
+
+    def under(self, recipe: Recipe | None, more_names: Collection[str]) -> "Catalog":
+        """The same weights under `recipe`, each key of which must match one of the names."""
+        if recipe is None:
+            return self
+        if tuple(recipe.settings) not in self._checked:
+            recipe.check(self.names | set(more_names))
+            self._checked.add(tuple(recipe.settings))
+        twin = copy.copy(self)
+        twin.recipe = recipe
+        return twin
+
+    def holds(self, weight: Tensor) -> bool:
+        """Whether the model still has `weight` where it had when this catalog was made."""
+        places = self.places.get(id(weight), [])
+        return bool(places) and all(self.tensor_at(each) is weight for each in places)
+
+    def tensor_at(self, place: Place) -> Tensor:
+        return getattr(self.modules[place.path], place.attribute)
+
+    def users(self, weight: Tensor) -> list[Place]:
+        """The layers that may multiply by `weight`: embeddings only if nothing else holds it."""
+        places = self.places.get(id(weight), [])
+        return [each for each in places if not self.is_embedding(each)] or places
+
+    def is_embedding(self, place: Place) -> bool:
+        return isinstance(self.modules[place.path], _EMBEDDINGS)
+
+    def is_linear(self, place: Place) -> bool:
+        """Whether a weight is known to be a linear's without seeing a graph."""
+        module = self.modules[place.path]
+        projects = isinstance(module, nn.MultiheadAttention) and "proj" in place.attribute
+        stacked = holds_experts(module) and place.attribute.endswith("_proj")
+        return projects or stacked or (is_linear(module) and place.attribute == "weight")
+
+    def linears(self) -> Iterator[tuple[Place, Tensor]]:
+        return ((place, weight) for place, weight in self.matrices() if self.is_linear(place))
+
+    def matrices(self) -> Iterator[tuple[Place, Tensor]]:
+        """The weights that inputs are multiplied by: of linears, convolutions and the like."""
+        for places in self.places.values():
+            for place in places:
+                weight, kind = self.tensor_at(place), type(self.modules[place.path]).__name__
+                if self.is_linear(place) or (
+                    isinstance(weight, nn.Parameter)
+                    and sum(size > 1 for size in weight.shape) > 1
+                    and not (self.is_embedding(place) or kind.endswith(("Embedding", "Norm")))
+                    and not _NOT_MULTIPLIED.search(place.attribute)
+                ):
+                    yield place, weight
+
+    def decide(self, weight: Tensor, places: Sequence[Place]) -> Decision:
+        """One decision for all `places`: a graph does not say through which it reads a weight."""
+        tied = any(map(self.is_embedding, self.places.get(id(weight), [])))
+        first, *others = (self._decide(place, tied) for place in places)
+        if any(other.setting != first.setting for other in others):
+            names = " and ".join(repr(place.layer) for place in places)
+            why = f"{names} share a weight, and the recipe treats them differently"
+            return Decision(first.key, None, Reason(why, "Give them the same recipe entry."))
+        return first
+
+    def _decide(self, place: Place, tied: bool) -> Decision:
+        recipe, name = self._recipe_for(place.layer)
+        rule = recipe.rule(name)
+        exempt = exemption(self.modules, place.layer, name, tied)
+        if exempt and rule.setting:
+            why, outermost = exempt
+            rule = recipe.rule(name, outermost)
+            if rule.key == "*":
+                return Decision(None, None, Reason(why, _SELECT_IT), False)
+        if rule.setting is None:
+            why = f"the recipe key {rule.key!r} leaves it alone"
+            return Decision(rule.key, None, Reason(why, "Give that key a scheme."), False)
+        if _offloads(getattr(self.modules.get(place.path), "_hf_hook", None)):
+            why = "an offload hook loads this weight anew for each call"
+            return Decision(rule.key, None, Reason(why, "Keep the module on its device."))
+        if is_under_fsdp(self.modules.get(place.path)):
+            why = "FSDP gathers this weight anew for each call"
+            return Decision(rule.key, None, Reason(why, "Shard it with tensor parallelism."))
+        return Decision(*rule)
+
+    def _recipe_for(self, layer: str) -> tuple[Recipe, str]:
+        """The recipe that governs a layer, and the layer's name in that recipe's terms."""
+        parts = layer.split(".")
+        for count in range(len(parts), -1, -1) if self.recipe is None else ():
+            module = self.modules.get(join(*parts[:count]))
+            if module is not None and ATTACHED in vars(module):
+                entries, name = vars(module)[ATTACHED]
+                if id(entries) not in self._attached:
+                    self._attached[id(entries)] = Recipe(entries)
+                return self._attached[id(entries)], join(name, *parts[count:])
+        return self.recipe or Recipe(None), layer
+
+
+def attach(model: nn.Module, entries: Mapping[str, Any] | None) -> Catalog:
+    catalog = Catalog({"": model})
+    Recipe(entries).check(catalog.names)
+    entries = copy.deepcopy(dict(entries or {}))
+    for name, module in reversed(catalog.modules.items()):  # A shared module keeps its first name.
+        setattr(module, ATTACHED, (entries, name))
+    return catalog
+
+
+def module_behind(target: Any) -> nn.Module | None:
+    """The module that `target` is, or whose method it is, under any wrappers."""
+    while target is not None:
+        target = uncompiled(target)
+        if isinstance(target, nn.Module):
+            return target
+        if isinstance(getattr(target, "__self__", None), nn.Module):
+            target = target.__self__
+        elif isinstance(target, functools.partial):
+            target = target.func
+        else:
+            target = getattr(target, "__wrapped__", None)
+    return None
+
+
+def roots_of(target: Any, arguments: Sequence[Any] = ()) -> dict[str, nn.Module]:
+    """The models that a compiled callable runs, by prefix. A sole model has none."""
+    if (module := module_behind(target)) is not None:
+        return {"": module}
+    named = {f"arg{index}": value for index, value in enumerate(arguments)}
+    function = inspect.unwrap(target)
+    while isinstance(function, functools.partial):
+        named |= {f"partial{i}": value for i, value in enumerate(function.args)} | function.keywords
+        function = function.func
+    if hasattr(function, "__code__"):
+        code = function.__code__
+        named |= {name: function.__globals__.get(name) for name in code.co_names}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if cell != type(cell)():  # An empty cell has no contents to read.
+                named[name] = cell.cell_contents
+    named |= getattr(getattr(function, "__self__", function), "__dict__", {})
+    modules = {name: each for name, each in named.items() if isinstance(each, nn.Module)}
+    inner = {id(part) for each in modules.values() for part in list(each.modules())[1:]}
+    outer = {id(each): name for name, each in modules.items() if id(each) not in inner}
+    return {name if len(outer) > 1 else "": uncompiled(modules[name]) for name in outer.values()}

@@ -1,0 +1,102 @@
+"""Recipes: dicts from module names and patterns to schemes."""
+
+import dataclasses
+import difflib
+import fnmatch
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from fp8_fx.formats.schemes import SCHEMES, Setting
+
+
+def nearest(word: Any, known: Iterable[str]) -> str:
+    """The end of an error message that suggests what was meant."""
+    close = difflib.get_close_matches(str(word), list(known), n=3, cutoff=0)
+    return f"Nearest: {', '.join(map(repr, close))}." if close else "There are none."
+
+
+class Rule(NamedTuple):
+    key: str
+    setting: Setting | None
+
+
+class Recipe:
+    def __init__(self, entries: Mapping[str, Any] | None) -> None:
+        entries = {} if entries is None else entries
+        if not isinstance(entries, Mapping) or not all(isinstance(key, str) for key in entries):
+            raise TypeError('A recipe is a dict with string keys, such as {"*": "rowwise"}.')
+        self.settings = {key: _parse(key, value) for key, value in entries.items()}
+        self.default = self.settings.pop("*", Setting())
+        patterns = {key: _pattern(key) for key in self.settings}
+        self.patterns = {key: pattern for key, pattern in patterns.items() if pattern}
+
+    def check(self, names: Collection[str]) -> None:
+        """Raise if a key matches none of the model's names."""
+        for key in self.settings:
+            if key not in names and not any(self.matches(key, name) for name in names):
+                raise ValueError(
+                    f"The recipe key {key!r} matches no module. Keys match whole names. "
+                    + nearest(key.removeprefix("re:"), filter(None, names))
+                )
+
+    def matches(self, key: str, name: str) -> bool:
+        return bool(self.patterns[key].fullmatch(name)) if key in self.patterns else key == name
+
+    def rule(self, name: str, outermost: str = "") -> Rule:
+        """The rule for `name`, from keys that match it or a parent no higher than `outermost`."""
+        parts = name.split(".") if name else []
+        lineage = [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
+        lineage = [each for each in lineage if len(each) >= len(outermost)]
+        for each in lineage:
+            if each in self.settings and each not in self.patterns:
+                return Rule(each, self.settings[each])
+        for key in self.patterns:
+            if any(self.matches(key, each) for each in lineage):
+                return Rule(key, self.settings[key])
+        return Rule("*", self.default)
+
+
+def _pattern(key: str) -> re.Pattern[str] | None:
+    if key.startswith("re:"):
+        try:
+            return re.compile(key[3:])
+        except re.error as error:
+            raise ValueError(f"The recipe key {key!r} is no regular expression: {error}.") from None
+    return re.compile(fnmatch.translate(key)) if set(key) & set("*?[") else None
+
+
+def _parse(key: str, value: Any) -> Setting | None:
+    def refuse(fault: str) -> ValueError:
+        return ValueError(f"Recipe key {key!r}: {fault}")
+
+    fields = dict(value) if isinstance(value, Mapping) else {"scheme": value}
+    known = [field.name for field in dataclasses.fields(Setting)]
+    for field in fields:
+        if field not in known:
+            raise refuse(f"unknown field {field!r}. {nearest(field, known)}")
+    setting = Setting(**fields)
+    if setting.scheme is None:
+        return None
+    if not isinstance(setting.scheme, str) or setting.scheme not in SCHEMES:
+        # A name that resembles none, such as "fp8", most likely means the default.
+        close = difflib.get_close_matches(str(setting.scheme).lower(), SCHEMES, cutoff=0.8)
+        suggested = dict.fromkeys([*close, *SCHEMES])
+        raise refuse(
+            f"unknown scheme {setting.scheme!r}. Nearest: {', '.join(map(repr, suggested))}. "
+            "None (null in JSON) leaves a module alone."
+        )
+    for switch in ("fast_accum", "ue8m0"):
+        if not isinstance(getattr(setting, switch), bool):
+            raise refuse(f"{switch} must be True or False, not {fields[switch]!r}.")
+    if setting.ue8m0 and SCHEMES[setting.scheme].block_rows == 1:
+        raise refuse(f"ue8m0 is a format of blockwise scales, not of {setting.scheme!r}.")
+    bound = setting.scale_ub
+    if bound is None:
+        return setting
+    if isinstance(bound, bool) or not isinstance(bound, int | float) or not 0 < bound < math.inf:
+        raise refuse(f"scale_ub must be a positive number, not {bound!r}.")
+    if not SCHEMES[setting.scheme].quantizes_input:
+        raise refuse(f"scale_ub bounds activations, which {setting.scheme!r} leaves alone.")
+    return dataclasses.replace(setting, scale_ub=float(bound))

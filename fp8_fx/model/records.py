@@ -1,0 +1,144 @@
+"""What happened to each layer and graph. Records hold no real tensors."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from fp8_fx.ops.usage import Usage
+from fp8_fx.tuning.cost import Prediction
+
+
+class Reason(NamedTuple):
+    """Why a layer is left alone, and what the user can do about it."""
+
+    why: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    shape: tuple[int, ...]  # (outputs, inputs)
+    device: torch.device
+    bytes_before: int
+    bytes_after: int
+    scheme: str | None = None
+    key: str | None = None  # the recipe key that decided
+    reason: str | None = None
+    remedy: str | None = None
+    fused: tuple[str, ...] = ()  # "bias", "siblings", an activation, "gate", "residual", ...
+    kernel: str | None = None  # in a report, None until the layer has run
+    keeps_original: bool = True  # whether the unquantized weight is in memory too
+    flops: int = 0  # of the call that was compiled
+    prediction: Prediction | None = None
+    snr: float | None = None  # of its output in dB, if `explain` measured it
+    shares_with: str | None = None  # an earlier layer that has the same weight
+    _usage: Usage | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def fused_bias(self) -> bool:
+        return "bias" in self.fused
+
+
+class OutputError(NamedTuple):
+    """How far the model's output is from the unquantized one, as `explain` measured it."""
+
+    snr: float  # in dB
+    kl: float | None  # in nats a token, if the output has logits
+
+
+class GraphBreak(NamedTuple):
+    reason: str
+    filename: str
+    line_number: int
+    source: str
+
+    @classmethod
+    def at(cls, reason: str, frame: Any) -> "GraphBreak":
+        return cls(reason, frame.filename, frame.lineno, frame.line)
+
+    @property
+    def headline(self) -> str:
+        return self.reason.strip().partition("\n")[0]
+
+
+@dataclass(eq=False)
+class Graph:
+    before: fx.GraphModule
+    after: fx.GraphModule
+    graph_break: GraphBreak | None
+    # Runs the passes again. It yields each one's name and the module, which the next one edits.
+    replay: Callable[[], Iterator[tuple[str, fx.GraphModule]]] = field(repr=False)
+    # In a report: for each set of weights that it has served, their layers by input position.
+    layer_names: list[Mapping[int, str]] = field(default_factory=list, repr=False)
+    lapse: Reason | None = field(default=None, repr=False)  # Its code hit the recompile limit.
+
+
+@dataclass
+class Records:
+    """The records of one module or function under one set of compile options."""
+
+    layers: dict[str, Layer] = field(default_factory=dict)
+    # Each graph's `layer_names`, by their items.
+    graphs: dict[Graph, dict[Any, Mapping[int, str]]] = field(default_factory=dict)
+    graph_breaks: dict[GraphBreak, None] = field(default_factory=dict)
+    lapses: dict[Reason, None] = field(default_factory=dict)  # why some calls run without FP8
+
+
+# By module or function, then by options. The options used last come last.
+records_by_owner: weakref.WeakKeyDictionary[Any, dict[str, Records]] = weakref.WeakKeyDictionary()
+# The model that a compiled function was last seen to run.
+model_of_function: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# For each module, how to drop the bindings of compiled graphs to its weights.
+unbinders: weakref.WeakKeyDictionary[Any, dict[Any, Callable[[], Any]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def forget(model: nn.Module) -> None:
+    """Drop a model's records, and make its graphs look up names and recipes on their next call."""
+    for module in model.modules():
+        records_by_owner.pop(module, None)
+        for unbind in unbinders.pop(module, {}).values():
+            unbind()
+
+
+def add(
+    owner: Any, modules: Mapping[str, Any], options: str, graph: Graph,
+    layer_names: Mapping[int, str], layers: list[Layer],
+) -> None:  # fmt: skip
+    owned_records = records_of(owner, options)
+    owned_records.graphs.setdefault(graph, {})[tuple(layer_names.items())] = layer_names
+    if graph.graph_break:
+        owned_records.graph_breaks[graph.graph_break] = None
+    for layer in layers:
+        # A record lives on the layer's own module, and so follows it when it is moved or removed.
+        path, _, attribute = (
+            (layer.name, "", "") if layer.name in modules else layer.name.rpartition(".")
+        )
+        if path in modules:
+            records_of(modules[path], options).layers[attribute] = layer
+        if path not in modules or "" not in modules:
+            owned_records.layers[layer.name] = layer
+
+
+def records_of(owner: Any, options: str) -> Records:
+    owned = records_by_owner.setdefault(owner, {})
+    owned[options] = owned.pop(options, Records())
+    return owned[options]
+
+
+def options_key(options: Any = None, mode: str | None = None, **_: Any) -> str:
+    """Equal for the options under which Dynamo shares a graph. Only a recipe's order counts."""
+
+    def canonical(value: Any, ordered: bool = False) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        items = [(key, canonical(each, key == "recipe")) for key, each in value.items()]
+        return items if ordered else sorted(items, key=repr)
+
+    return repr((canonical(options or {}), mode))

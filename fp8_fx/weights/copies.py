@@ -1,0 +1,98 @@
+"""The FP8 copy that follows an ordinary weight under plain `torch.compile`."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_fx.compat.tensors import is_unwritten
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.kernels.problem import Packed
+from fp8_fx.weights.packing import oriented, pack
+from fp8_fx.weights.watch import Watch, lock, read_only, watches
+
+
+class FP8Copy:
+    """It refers to its weight's storage only weakly, and keeps its own address for life."""
+
+    offset: Any
+    stride: Any
+    storage: Any
+    watch: Watch
+
+    def __init__(self, weight: Tensor, setting: Setting, transposed: bool) -> None:
+        self.setting, self.transposed = setting, transposed
+        self._quantize(weight, _watch_of(weight), None)
+
+    def is_current(self, weight: Tensor) -> bool:
+        """The test that every call makes. False only means that `update` must look closer."""
+        return (
+            is_unwritten(weight)
+            and weight.untyped_storage() is self.storage()
+            and self.contents == self.watch.writes
+            and self.offset == weight.storage_offset()
+            and self.stride == weight.stride()
+        )
+
+    def follows(self, weight: Tensor) -> bool:
+        return weight.untyped_storage() is self.storage()
+
+    def update(self, weight: Tensor, force: bool = False) -> None:
+        """Requantize in place if `weight` has changed, or is another tensor of the same shape."""
+        with lock:
+            watch = _watch_of(weight)
+            moved = (self.offset, self.stride) != (weight.storage_offset(), weight.stride())
+            if (
+                force
+                or moved
+                or not self.follows(weight)
+                or self.contents != watch.contents(weight)
+            ):
+                self._quantize(weight, watch, self.packed)
+
+    def _quantize(self, weight: Tensor, watch: Watch, into: Packed | None) -> None:
+        self.contents: object = None  # If this is interrupted, the next call starts again.
+        contents = watch.contents(weight)
+        matrix = weight.detach().mT if self.transposed else weight.detach()
+        self.packed = read_only([(weight, watch)], lambda: pack(matrix, self.setting, into))
+        if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(weight.device).synchronize()  # Any stream may read next.
+        self.storage, self.watch = weakref.ref(weight.untyped_storage()), watch
+        self.offset, self.stride = weight.storage_offset(), weight.stride()
+        self.contents = contents
+
+
+def _watch_of(weight: Tensor) -> Watch:
+    storage = weight.untyped_storage()
+    if storage not in watches:
+        watches[storage] = Watch(weight)
+    return watches[storage]
+
+
+# A copy belongs to a module's attribute, not to a tensor, so it outlives `assign=True`.
+fp8_copies: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], FP8Copy]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def fits(fp8_copy: FP8Copy, weight: Tensor) -> bool:
+    shape = oriented(fp8_copy.packed.shape, fp8_copy.transposed)
+    return shape == weight.shape and fp8_copy.packed.codes.device == weight.device
+
+
+def fp8_copy_of(
+    owner: Any, attribute: Any, weight: Tensor, setting: Setting, transposed: bool
+) -> FP8Copy:
+    if owner is None:  # A parameter outside any module.
+        owner = weight.untyped_storage()
+        attribute = (weight.storage_offset(), weight.shape, weight.stride())
+    with lock:
+        owned = fp8_copies.setdefault(owner, {})
+        key = (attribute, setting.storage, transposed)
+        fp8_copy = owned.get(key)
+        if fp8_copy is None or not fits(fp8_copy, weight):
+            fp8_copy = owned[key] = FP8Copy(weight, setting, transposed)
+        else:
+            fp8_copy.update(weight)
+        return fp8_copy
