@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import fp8_fx
-from fp8_fx.formats.schemes import SCHEMES
-from fp8_fx.kernels import reference
+from fp8_fx import ops
+from fp8_fx.formats.schemes import Setting
 
 PEERS = ("torchao", "scaled_mm")
 OTHER_SCHEMES = ("weight_only", "tensorwise", "blockwise", "nvfp4")
@@ -22,12 +22,12 @@ class ScaledMMLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        codes, scale = reference.quantize(linear.weight.detach())
+        codes, scale = ops.quantize(linear.weight.detach())
         self.codes, self.scale, self.bias = nn.Buffer(codes), nn.Buffer(scale.T), linear.bias
         self.one = nn.Buffer(scale.new_ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        codes, scale = reference.quantize(x.reshape(-1, x.shape[-1]))
+        codes, scale = ops.quantize(x.reshape(-1, x.shape[-1]))
         multiply = functools.partial(torch._scaled_mm, codes, self.codes.T, use_fast_accum=True)
         if len(codes) > 256 or x.shape[-1] <= 8192:
             y = multiply(scale, self.scale, self.bias, out_dtype=x.dtype)
@@ -62,7 +62,7 @@ def _ours(**options: Any) -> dict[str, Any]:
 def _scheme(scheme: str) -> tuple[Callable[[nn.Module], Any], dict[str, Any]]:
     def convert(module: nn.Module) -> None:
         batches, weight = None, next(module.parameters())
-        if SCHEMES[scheme].per_tensor:  # With a static scale, as checkpoints have one.
+        if Setting(scheme).has_tensor_scale:  # With a static scale, as checkpoints have one.
             batches = [torch.randn_like(weight[:16])]
         fp8_fx.quantize_(module, {"*": scheme}, batches)
 

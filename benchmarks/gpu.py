@@ -52,10 +52,10 @@ class Cell(NamedTuple):
     runs: dict[str, Callable[[], Tensor]]
 
 
-def layer_cells(depth: int, width: int, counts: list[int]) -> Iterator[Cell]:
+def layer_cells(K: int, width: int, counts: list[int]) -> Iterator[Cell]:
     # Enough copies that each weight has left the L2 cache by its next turn.
-    copies = max(200_000_000 // (depth * width), 3) if DEVICE.type == "cuda" else 2
-    layers = [nn.Sequential(nn.Linear(depth, width)).bfloat16() for _ in range(copies)]
+    copies = max(200_000_000 // (K * width), 3) if DEVICE.type == "cuda" else 2
+    layers = [nn.Sequential(nn.Linear(K, width)).bfloat16() for _ in range(copies)]
     names = [name for name in available(DEVICE) if name != "split"]
     compiled = {name: [prepare(name, layer) for layer in layers] for name in names}
 
@@ -65,21 +65,21 @@ def layer_cells(depth: int, width: int, counts: list[int]) -> Iterator[Cell]:
         return y
 
     for tokens in counts:
-        x = torch.randn(tokens, depth, dtype=torch.bfloat16)
+        x = torch.randn(tokens, K, dtype=torch.bfloat16)
         calls = copies * (4 if tokens < 1024 else 1)
         runs = {name: functools.partial(run, name, x, calls) for name in names}
-        yield Cell({"layer": f"{depth}×{width}", "tokens": tokens}, calls, runs)
+        yield Cell({"layer": f"{K}×{width}", "tokens": tokens}, calls, runs)
 
 
-def expert_cells(experts: int, depth: int, width: int, counts: list[int]) -> Iterator[Cell]:
-    stack = Experts(experts, depth, width).bfloat16()
+def expert_cells(experts: int, K: int, width: int, counts: list[int]) -> Iterator[Cell]:
+    stack = Experts(experts, K, width).bfloat16()
     compiled = {name: prepare(name, stack) for name in ("bf16", "fused", "auto", "blockwise")}
     for rows in counts:
-        x = torch.randn(rows, depth, dtype=torch.bfloat16)
+        x = torch.randn(rows, K, dtype=torch.bfloat16)
         loads = torch.randint(experts, (rows,), device=x.device).bincount(minlength=experts)
         ends = loads.cumsum(0, dtype=torch.int32)
         runs = {name: functools.partial(each, x, ends) for name, each in compiled.items()}
-        yield Cell({"experts": f"{experts} × {depth}×{width}", "tokens": rows}, 1, runs)
+        yield Cell({"experts": f"{experts} × {K}×{width}", "tokens": rows}, 1, runs)
 
 
 def model_cells(model: str, small: bool = False) -> Iterator[Cell]:

@@ -14,7 +14,7 @@ from torch import nn
 from fp8_fx import ops
 from fp8_fx.backend import compile_graph
 from fp8_fx.compat import inductor
-from fp8_fx.kernels import launch, reference
+from fp8_fx.kernels import launch
 from fp8_fx.kernels.devices import H100
 from fp8_fx.kernels.problem import Problem
 from fp8_fx.kernels.tiles import candidate_tiles
@@ -44,8 +44,8 @@ def binding_and_passes(layers: int) -> None:
 
 def dispatch() -> None:
     """The op as Inductor's code calls it, with the kernel, or else the whole launcher, left out."""
-    problem = Problem(1, 4096, (4096,), biases=(torch.bfloat16,))
-    codes, scale = reference.quantize(torch.randn(4096, 4096))
+    problem = Problem(M=1, K=4096, Ns=(4096,), biases=(torch.bfloat16,))
+    codes, scale = ops.quantize(torch.randn(4096, 4096))
     x, bias, call = (
         torch.randn(1, 4096).bfloat16(),
         torch.randn(4096).bfloat16(),

@@ -67,9 +67,9 @@ class Experts(nn.Module):
 
     is_transposed = False
 
-    def __init__(self, experts: int, depth: int, width: int) -> None:
+    def __init__(self, experts: int, K: int, width: int) -> None:
         super().__init__()
-        self.down_proj = nn.Parameter(torch.randn(experts, width, depth) / depth**0.5)
+        self.down_proj = nn.Parameter(torch.randn(experts, width, K) / K**0.5)
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         return F.grouped_mm(x, self.down_proj.transpose(1, 2), offs=ends)

@@ -51,6 +51,7 @@ def compiled(model, *, dynamic=None, fullgraph=False, runs_fp8=True, **options):
         if not rewritten:
             layers = fp8_fx.report(target()).layers.values()
             rewritten.extend(each.name for each in layers if each.scheme and each.flops)
+            rewritten.extend(fp8_calls(target()))  # A layer may call the op itself.
         assert rewritten or empty, "no graph was rewritten"
 
     if isinstance(fast, nn.Module):
@@ -186,7 +187,7 @@ def record_launches(monkeypatch):
         kernel = getattr(linear, name)
 
         def run(*args, name=name, real=kernel.run, **kwargs):
-            launches.append(SimpleNamespace(name=name, args=args))
+            launches.append(SimpleNamespace(name=name, arguments=kwargs))
             return real(*args, **kwargs)
 
         monkeypatch.setattr(kernel, "run", run)
@@ -195,6 +196,6 @@ def record_launches(monkeypatch):
 
 def count_packings(monkeypatch):
     """A list that grows each time a weight is quantized."""
-    packings, real = [], copies.pack
-    monkeypatch.setattr(copies, "pack", lambda *args: packings.append(1) or real(*args))
+    packings, real = [], copies.quantize_weight
+    monkeypatch.setattr(copies, "quantize_weight", lambda *args: packings.append(1) or real(*args))
     return packings

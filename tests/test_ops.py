@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from fp8_fx import ops
-from fp8_fx.kernels import reference
 from fp8_fx.kernels.problem import Problem
 from fp8_fx.ops import dispatch
 from fp8_fx.tuning.select import Choice
@@ -13,7 +12,7 @@ from fp8_fx.tuning.select import Choice
 
 def arguments(count=1, grad=False):
     weights = [torch.randn(16, 32, requires_grad=grad) for _ in range(count)]
-    codes, scales = zip(*(reference.quantize(each.detach()) for each in weights), strict=True)
+    codes, scales = zip(*(ops.quantize(each.detach()) for each in weights), strict=True)
     biases = [torch.randn(16, requires_grad=grad), None, None][:count]
     return [
         torch.randn(2, 3, 32, requires_grad=grad),
@@ -39,7 +38,9 @@ def test_opcheck_of_linear(count, options, grad):
 
 
 def test_opcheck_of_launch_and_quantize():
-    problem = Problem(0, 32, (16,), torch.float32, torch.float32, biases=(torch.float32,))
+    problem = Problem(
+        M=0, K=32, Ns=(16,), input_dtype=torch.float32, dtype=torch.float32, biases=(torch.float32,)
+    )
     launch = (ops.describe(problem, "auto"), *arguments()[:4])
     torch.library.opcheck(torch.ops.fp8_fx.launch.default, launch)
     torch.library.opcheck(ops.quantize, (torch.randn(3, 32),))
@@ -64,9 +65,7 @@ def test_operands_that_disagree_never_reach_a_kernel(position, value, message):
 
 
 def test_quantization_rounds_to_nearest_even_and_clamps():
-    codes, scale = reference.quantize(
-        torch.tensor([448.0, 17, 19, -31.5, 2**-10, 3 * 2**-10, 1000]), 448
-    )
+    codes, scale = ops.quantize(torch.tensor([448.0, 17, 19, -31.5, 2**-10, 3 * 2**-10, 1000]), 448)
     assert scale.tolist() == [1] and codes.float().tolist() == [448, 16, 20, -32, 0, 2**-8, 448]
 
 

@@ -12,12 +12,12 @@ from tqdm import tqdm
 from fp8_fx.accuracy.observer import Observation, Observer
 from fp8_fx.accuracy.running import aside, each_batch
 from fp8_fx.compat.sharding import is_sharded, local
-from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import Packed
+from fp8_fx.formats.format import Quantized, scale_for
+from fp8_fx.formats.fp8 import ROWWISE, to_e4m3
+from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed
 from fp8_fx.weights.convert import add_bias, quantize_in_place
-from fp8_fx.weights.packing import pack
+from fp8_fx.weights.packing import quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
 
 
@@ -88,18 +88,18 @@ def quantize_calibrated(catalog: Catalog, seen: Mapping[Place, InputStatistics])
     ]
 
     @torch.no_grad()
-    def packer(place: Place, module: nn.Module, matrix: Tensor, setting: Setting) -> Packed:
-        packed = pack(matrix, setting)
+    def quantizer(place: Place, module: nn.Module, matrix: Tensor, setting: Setting) -> Quantized:
+        quantized = quantize_weight(matrix, setting.weight_format)
         if place not in seen:
             why = _why_unseen(getattr(module, place.attribute))
             skipped[f"{why}, and get plain scales"].append(place.layer)
-            return packed
-        packed = _calibrate(packed, module, matrix, setting, seen[place])
+            return quantized
+        quantized = _calibrate(quantized, module, matrix, setting, seen[place])
         progress.update()
-        return packed
+        return quantized
 
     with tqdm(desc="Quantizing", total=len(seen), leave=False, unit="layer") as progress:
-        quantize_in_place(catalog, packer)
+        quantize_in_place(catalog, quantizer)
     for fate, names in skipped.items():
         if listed := ", ".join(map(repr, names)):
             warnings.warn(f"fp8_fx cannot calibrate layers that {fate}: {listed}.", stacklevel=3)
@@ -112,25 +112,29 @@ def _why_unseen(weight: Tensor) -> str:
 
 
 def _calibrate(
-    packed: Packed, module: nn.Module, matrix: Tensor, setting: Setting, inputs: InputStatistics
-) -> Packed:
-    scheme, importance, mean = SCHEMES[setting.scheme], inputs.importance, inputs.mean
+    quantized: Quantized,
+    module: nn.Module,
+    matrix: Tensor,
+    setting: Setting,
+    inputs: InputStatistics,
+) -> Quantized:
+    format, importance, mean = setting.weight_format, inputs.importance, inputs.mean
     elements = _SLICE if matrix.is_cpu else _GPU_SLICE
-    rows = -(-elements // (matrix.shape[1] * scheme.block_rows)) * scheme.block_rows
+    rows = -(-elements // (matrix.shape[1] * format.block_rows)) * format.block_rows
     shifts = []
     for start in range(0, len(matrix), rows):
         values = matrix[start : start + rows].float().contiguous()
-        part = packed.channels(start, start + len(values))
-        if not scheme.per_tensor and not scheme.block:
+        part = quantized.channels(start, start + len(values))
+        if format == ROWWISE:
             part.scale.copy_(_best_scales(values, part.scale, importance))
-            part.codes.copy_(reference.encode(values, part.scale))
-        shifts.append(((values - reference.dequantize(*part)) * mean).sum(1))
+            part.codes.copy_(to_e4m3(values, part.scale))
+        shifts.append(((values - part.dequantize()) * mean).sum(1))
     if inputs.through_bias:
         _shift_bias(module, torch.cat(shifts), matrix.dtype)
-    if scheme.per_tensor and scheme.quantizes_input and inputs.amax > 0:
-        scale = reference.scale_for(inputs.amax.view(1), setting.scale_ub, scheme.limit)
-        packed = packed._replace(input_scale=scale)
-    return packed
+    if setting.has_tensor_scale and inputs.amax > 0:
+        scale = scale_for(inputs.amax.view(1), format.largest, setting.scale_ub)
+        quantized = quantized._replace(input_scale=scale)
+    return quantized
 
 
 def _best_scales(values: Tensor, plain: Tensor, importance: Tensor) -> Tensor:
@@ -138,7 +142,7 @@ def _best_scales(values: Tensor, plain: Tensor, importance: Tensor) -> Tensor:
     candidates = torch.cat([plain, *(plain * stretch for stretch in _STRETCHES)], 1)
     costs = []
     for scale in candidates.split(1, 1):
-        error = reference.dequantize(reference.encode(values, scale), scale).sub_(values)
+        error = to_e4m3(values, scale).float().mul_(scale).sub_(values)
         costs.append(error.div_(plain).square_().mul_(importance).sum(1))
     return candidates.gather(1, torch.stack(costs, 1).argmin(1, keepdim=True))
 

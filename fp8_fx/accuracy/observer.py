@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fp8_fx.compat.tensors import operator_name, tree_map_only
+from fp8_fx.formats.format import FLOATS, Quantized
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import FLOATS, Packed
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.ops import attention
-from fp8_fx.passes.forms import FORMS
-from fp8_fx.weights.packing import misfit, pack
+from fp8_fx.ops.products import FORMS, product_of
+from fp8_fx.weights.packing import misfit, quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
 
 _ORDINARY = (nn.Parameter, Tensor)
@@ -68,7 +68,7 @@ class Observer(TorchFunctionMode):
         self.by_storage: dict[Any, list[Selected]] = defaultdict(list)
         for each in _select(catalog):
             self.by_storage[each.weight.untyped_storage()].append(each)
-        self.packed: dict[tuple[Selected, bool], Packed] = {}
+        self.quantized: dict[tuple[Selected, bool], Quantized] = {}
 
     def calling(self, visit: Callable[[Observation], Tensor]) -> "Observer":
         self.visit = visit
@@ -86,13 +86,11 @@ class Observer(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name not in FORMS or "out" in kwargs:
             return result
-        given = dict(zip(FORMS[name], args, strict=False)) | kwargs
-        parts = {part: given.get(keyword) for keyword, part in FORMS[name].items()}
-        x, operand = parts["x"], parts["operand"]
+        x, operand, flipped, bias, *_ = product_of(name, args, kwargs)
         selected = self._behind(operand)
         if selected is None or type(x) not in _ORDINARY:
             return result
-        inputs = -1 if name == "linear" else -2
+        inputs = -2 if flipped else -1
         along = operand.shape[inputs], operand.stride(inputs)
         views = selected.weight.detach(), selected.weight.detach().mT
         matrix = next((m for m in views if (m.shape[-1], m.stride(-1)) == along), None)
@@ -105,7 +103,6 @@ class Observer(TorchFunctionMode):
             return func(*swapped[0], **swapped[1])
 
         whole, transposed = operand.numel() == matrix.numel(), matrix is views[1]
-        bias = parts.get("bias")
         return self.visit(Observation(selected, x, bias, whole, transposed, result, quantized))
 
     def _behind(self, operand: Any) -> Selected | None:
@@ -121,8 +118,10 @@ class Observer(TorchFunctionMode):
     def _quantized_view(self, selected: Selected, matrix: Tensor, view: Tensor) -> Tensor:
         """`matrix` is the weight as [outputs, inputs]."""
         transposed = not matrix.is_contiguous()
-        if (selected, transposed) not in self.packed:
-            self.packed[selected, transposed] = pack(matrix, selected.setting)
+        if (selected, transposed) not in self.quantized:
+            self.quantized[selected, transposed] = quantize_weight(
+                matrix, selected.setting.weight_format
+            )
         layout = view.shape, view.stride(), int(view.storage_offset() - matrix.storage_offset())
-        packed = self.packed[selected, transposed]
-        return FP8Weight(packed, selected.setting, transposed, matrix.dtype, layout)
+        quantized = self.quantized[selected, transposed]
+        return FP8Weight(quantized, selected.setting, transposed, matrix.dtype, layout)

@@ -20,9 +20,15 @@ from fp8_fx.backend.naming import Scope, find_scope
 from fp8_fx.backend.options import Options
 from fp8_fx.compat import inductor
 from fp8_fx.compat.graphs import copy_graph, graph_break_of, is_plain, is_static, path_of
-from fp8_fx.compat.inductor import LateTracing, as_static_example, cache_tag, compile_lock
+from fp8_fx.compat.inductor import (
+    LateTracing,
+    as_static_example,
+    cache_tag,
+    compile_lock,
+    source_hash,
+)
 from fp8_fx.compat.sharding import is_sharded, local
-from fp8_fx.kernels.problem import E4M3
+from fp8_fx.formats.format import as_bytes
 from fp8_fx.model import records
 from fp8_fx.ops.usage import Usage, usage_of
 from fp8_fx.passes import nodes
@@ -31,7 +37,6 @@ from fp8_fx.passes.linears import WeightPlan
 from fp8_fx.passes.match import is_weight, survey
 from fp8_fx.passes.pipeline import Rewrite, Rewritten
 from fp8_fx.passes.shards import open_shards
-from fp8_fx.tuning.store import source_hash
 from fp8_fx.weights.copies import FP8Copy, fp8_copy_of
 from fp8_fx.weights.tensor import FP8Weight
 from fp8_fx.weights.watch import Watch, read_only, watches
@@ -67,7 +72,7 @@ class Binding:
     """A variant, with the codes and scales of one set of weights."""
 
     variant: Variant
-    packed: list[Tensor]
+    quantized: list[Tensor]
     fp8_copies: list[tuple[int, FP8Copy]]
     # Of weights that are FP8 already: the codes, their usage, and its count of rescalings.
     stored: list[tuple[int, Tensor, Usage, int]]
@@ -129,9 +134,9 @@ class CompiledGraph:
         if variant.suits is not None and not variant.suits(inputs):
             function = variant.rewritten.module
         if not binding.read:
-            return function(*variant.pick_kept(inputs), *binding.packed)
+            return function(*variant.pick_kept(inputs), *binding.quantized)
         watched = [(held[position], watch) for position, watch in binding.read]
-        return read_only(watched, lambda: function(*variant.pick_kept(inputs), *binding.packed))
+        return read_only(watched, lambda: function(*variant.pick_kept(inputs), *binding.quantized))
 
     def _find_watched_inputs(self, binding: Binding, inputs: Sequence[Any]) -> None:
         """Such as an embedding that is tied to a head, which may be in another graph."""
@@ -151,12 +156,12 @@ class CompiledGraph:
             variant = self.variants.get(tuple(plans.items()))
             passes = Rewrite(self.opened, plans, self.options.kernel, self.options.fusions)
             rewritten = variant.rewritten if variant else passes.run()
-            packed, fp8_copies, stored = self._pack(rewritten, plans, weights, scope)
+            quantized, fp8_copies, stored = self._pack(rewritten, plans, weights, scope)
             if variant is None:
-                variant = self._compile(rewritten, passes, inputs if tracing else None, packed)
+                variant = self._compile(rewritten, passes, inputs if tracing else None, quantized)
                 self.variants[tuple(plans.items())] = variant
 
-        copies = {at: fp8_copy.packed.codes for at, fp8_copy in fp8_copies}
+        copies = {at: fp8_copy.quantized.codes for at, fp8_copy in fp8_copies}
         layers = describe(
             self.uses, weights, scope, decisions, rewritten, self.options.kernel, copies
         )
@@ -176,7 +181,7 @@ class CompiledGraph:
             records.unbinders.setdefault(holder, {})[id(self), key] = unbind
         living = [*holders, *(local(inputs[at]).untyped_storage() for at in self.weights)]
         anchors = [weakref.ref(each, unbind) for each in living]
-        binding = self.bindings[key] = Binding(variant, packed, fp8_copies, stored, anchors)
+        binding = self.bindings[key] = Binding(variant, quantized, fp8_copies, stored, anchors)
         return binding
 
     def _pack(
@@ -187,7 +192,7 @@ class CompiledGraph:
         scope: Scope,
     ) -> tuple[list[Tensor], list[tuple[int, FP8Copy]], list[Any]]:
         sources: dict[tuple[int, bool], FP8Copy | FP8Weight] = {}
-        packed = []
+        quantized = []
         for position, window, name in rewritten.added:
             weight, place = local(weights[position]), scope.places[position][0]
             key = position, window is not None and window.transposed
@@ -195,39 +200,47 @@ class CompiledGraph:
                 sources[key] = weight
             elif key not in sources:
                 owner, setting = scope.catalog.modules.get(place.path), plans[position].setting
-                sources[key] = fp8_copy_of(owner, place.attribute, weight, setting, key[1])
-            whole = sources[key].packed
+                sources[key] = fp8_copy_of(
+                    owner, place.attribute, weight, setting.weight_format, key[1]
+                )
+            whole = sources[key].quantized
             with torch.inference_mode(False):
                 part = getattr(whole.channels(*window[1:]) if window else whole, name)
-                packed.append(part.view(torch.uint8) if part.dtype == E4M3 else part)
+                quantized.append(as_bytes(part))
         fp8_copies = [(at, each) for (at, _), each in sources.items() if isinstance(each, FP8Copy)]
         codes = [(at, w.codes) for (at, _), w in sources.items() if isinstance(w, FP8Weight)]
         stored = [(at, each, usage_of(each), usage_of(each).rescalings) for at, each in codes]
-        return packed, fp8_copies, stored
+        return quantized, fp8_copies, stored
 
     def _compile(
-        self, rewritten: Rewritten, passes: Rewrite, inputs: Sequence[Any] | None,
-        packed: list[Tensor],
-    ) -> Variant:  # fmt: skip
+        self,
+        rewritten: Rewritten,
+        passes: Rewrite,
+        inputs: Sequence[Any] | None,
+        quantized: list[Tensor],
+    ) -> Variant:
         """`inputs` are Dynamo's examples, which exist only while it is tracing."""
         options = self.options
         record = records.Graph(self.before, rewritten.module, self.graph_break, passes.steps)
         if options.inductor is None:
             return Variant(rewritten, record, rewritten.module.forward, None)
         if inputs is not None:
-            compiled = _lower(rewritten, inputs, packed, options.inductor)
+            compiled = _lower(rewritten, inputs, quantized, options.inductor)
             return Variant(rewritten, record, compiled, None)
         with self.late.context():
-            compiled = _lower(rewritten, self.late.examples, packed, options.inductor)
+            compiled = _lower(rewritten, self.late.examples, quantized, options.inductor)
         return Variant(rewritten, record, compiled, self.late.assumptions())
 
 
 def _lower(
-    rewritten: Rewritten, inputs: Sequence[Any], packed: Sequence[Tensor], options: dict[str, Any]
+    rewritten: Rewritten,
+    inputs: Sequence[Any],
+    quantized: Sequence[Tensor],
+    options: dict[str, Any],
 ) -> Callable[..., Any]:
     """`inputs` are examples of the original graph's inputs, and `packed` of the added ones."""
     examples = [inputs[position] for position in rewritten.kept]
-    examples += map(as_static_example, packed)
+    examples += map(as_static_example, quantized)
     # Inductor may edit the graph it gets, and the report shows ours.
     module = copy_graph(rewritten.module)
     # Its caches know our ops by name only, but hold what they decomposed into.

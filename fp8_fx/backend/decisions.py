@@ -85,9 +85,14 @@ def _strict_error(name: str, reason: Reason) -> RuntimeError:
 
 
 def describe(
-    uses: Uses, weights: Mapping[int, Tensor], scope: Scope, decisions: Mapping[int, Decision],
-    rewritten: Rewritten, kernel: str, copies: Mapping[int, Tensor],
-) -> list[Layer]:  # fmt: skip
+    uses: Uses,
+    weights: Mapping[int, Tensor],
+    scope: Scope,
+    decisions: Mapping[int, Decision],
+    rewritten: Rewritten,
+    kernel: str,
+    copies: Mapping[int, Tensor],
+) -> list[Layer]:
     """`copies` has the codes of the weights that keep their originals."""
     fused: dict[int, list[str]] = defaultdict(list)
     for note in rewritten.notes:
@@ -115,7 +120,7 @@ def describe(
             scheme = scheme_on(gpu, setting.scheme)
             facts |= {
                 "scheme": scheme,
-                "bytes_after": allocate(shape, setting, "meta").nbytes,
+                "bytes_after": allocate(shape, setting.weight_format, "meta").nbytes,
                 "keeps_original": not converted,
                 "fused": tuple(dict.fromkeys(fused[position])),
                 "kernel": kernel,

@@ -10,18 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_fx.checkpoint.producers import BLOCK, FORMAT_VERSION, OURS, group_encoding
+from fp8_fx.checkpoint.producers import (
+    FORMAT_VERSION,
+    OURS,
+    group_encoding,
+    tensor_arguments,
+)
 from fp8_fx.checkpoint.stored import PACKED, beside, compact, invert
-from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels.problem import BLOCK_ROWS, Packed
-
-_FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
-_FP4 = _FP8 | {
-    "num_bits": 4,
-    "strategy": "tensor_group",
-    "group_size": SCHEMES["nvfp4"].block,
-    "scale_dtype": "torch.float8_e4m3fn",
-}
+from fp8_fx.formats.format import Quantized
+from fp8_fx.formats.schemes import Setting
 
 
 class Compressed:
@@ -34,7 +31,11 @@ class Compressed:
         self._targets: dict[tuple[str, Setting], list[str]] = defaultdict(list)
 
     def add(
-        self, layer: str, matrices: Mapping[str, Packed], setting: Setting, targets: Sequence[str]
+        self,
+        layer: str,
+        matrices: Mapping[str, Quantized],
+        setting: Setting,
+        targets: Sequence[str],
     ) -> None:
         """`matrices` are the parts of one weight, by the names to store them under."""
         parts = {name: compact(each) for name, each in matrices.items()}
@@ -44,16 +45,16 @@ class Compressed:
         if encoding.setting.scheme != setting.scheme:
             self.notes["run these weight-only, as NVFP4 without calibration"].append(layer)
         for name, part in parts.items():
-            self.tensors[name + (PACKED if encoding.inverted else "")] = part.codes
+            self.tensors[name + (PACKED if part.format.code.packing > 1 else "")] = part.codes
             scale = part.scale
             if not encoding.per_row and _is_uniform(scale):
                 scale = scale[..., 0, :]
             elif not encoding.per_row:
                 self.notes["cannot read these, which have several global scales"].append(layer)
-            blocks = (part.by_row() if encoding.block_shape[0] == 1 else part).blocks
+            block_scales = (part.by_row() if encoding.block_shape[0] == 1 else part).block_scales
             for aliases, tensor, inverted in (
                 (encoding.scale, scale, encoding.inverted),
-                (encoding.blocks, blocks, False),
+                (encoding.block_scales, block_scales, False),
                 (encoding.input_scale, part.input_scale, encoding.inverted),
             ):
                 if aliases and tensor is not None:
@@ -93,25 +94,21 @@ def _is_uniform(scale: Tensor) -> bool:
     return torch.equal(scale.amin(-2), scale.amax(-2))
 
 
-def _group(parts: Sequence[Packed], setting: Setting) -> dict[str, Any]:
-    scheme, static = SCHEMES[setting.scheme], parts[0].input_scale is not None
-    inputs: dict[str, Any] | None
-    if scheme.bits == 4:
-        # The format cannot say that the input's global scale is dynamic.
-        weights, inputs = _FP4, _FP4 | {"dynamic": "local"} if static else None
-    elif scheme.block:
-        by_row = any(each.shape[-2] > 1 and each.is_by_row for each in parts)
-        shape = [1 if by_row else BLOCK_ROWS, BLOCK]
-        weights = _FP8 | {"strategy": "block", "block_structure": shape}
-        inputs = _FP8 | {"strategy": "group", "group_size": BLOCK, "dynamic": True}
-    elif scheme.per_tensor:
-        uniform = all(_is_uniform(each.scale) for each in parts)
-        weights = _FP8 | {"strategy": "tensor" if uniform else "channel"}
-        inputs = _FP8 | {"strategy": "tensor", "dynamic": not static}
-    else:
-        weights = _FP8 | {"strategy": "channel"}
-        inputs = _FP8 | {"strategy": "token", "dynamic": True}
-    inputs = inputs if scheme.quantizes_input else None
-    eight_bits = "float-quantized" if inputs else "naive-quantized"
-    quant = "nvfp4-pack-quantized" if scheme.bits == 4 else eight_bits
-    return {"format": quant, "weights": weights, "input_activations": inputs}
+def _group(parts: Sequence[Quantized], setting: Setting) -> dict[str, Any]:
+    format, static = setting.weight_format, parts[0].input_scale is not None
+    weights = tensor_arguments(format) | {"dynamic": False}
+    if format.block_rows > 1 and any(x.shape[-2] > 1 and x.is_by_row for x in parts):
+        weights["block_structure"] = [1, format.block_size]
+    if weights["strategy"] == "tensor" and not all(_is_uniform(each.scale) for each in parts):
+        weights["strategy"] = "channel"
+    inputs: dict[str, Any] | None = None
+    # The file cannot say that the global scale over an input's block scales is dynamic.
+    scaled_twice = format.per_tensor and format.block_size
+    if setting.input_format and (static or not scaled_twice):
+        dynamic = "local" if scaled_twice else not static
+        inputs = tensor_arguments(format, is_input=True) | {"dynamic": dynamic}
+    name = "float-quantized" if inputs else "naive-quantized"
+    if format.is_microscaled:
+        packed = "-pack" if format.code.packing > 1 else ""
+        name = f"{'nv' if format.per_tensor else 'mx'}fp{weights['num_bits']}{packed}-quantized"
+    return {"format": name, "weights": weights, "input_activations": inputs}

@@ -1,6 +1,7 @@
 """A checkpoint that exists only as its config, and makes up each matrix when it is read."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,9 +10,7 @@ from torch import Tensor
 from fp8_fx.checkpoint import names
 from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.producers import Encoding, QuantConfig
-from fp8_fx.checkpoint.stored import beside, invert
-from fp8_fx.formats.schemes import E4M3_MAX, SCHEMES
-from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3
+from fp8_fx.checkpoint.stored import beside
 from fp8_fx.model.catalog import Catalog, is_transposed
 from fp8_fx.model.recipe import Recipe
 from fp8_fx.weights.packing import oriented
@@ -45,25 +44,33 @@ def random_entries(catalog: Catalog, quant: QuantConfig | None) -> dict[str, Ent
 
 
 def _quantized(name: str, shape: tuple[int, ...], encoding: Encoding) -> Iterator[Entry]:
-    scheme, (*stack, outputs, inputs) = SCHEMES[encoding.setting.scheme], shape
+    format, (*stack, N, K) = encoding.format, shape
     height, width = encoding.block_shape
-    blocks = (*stack, -(-outputs // height), -(-inputs // width))
-    if scheme.bits == 4:
-        yield _entry(name, E2M1_PAIRS, (*stack, outputs, inputs // 2), _uniform, 256)
-        yield _entry(beside(name, encoding.blocks[0]), E4M3, blocks, _constant, E4M3_MAX)
-    else:
-        yield _entry(name, E4M3, shape, _uniform, E4M3_MAX)
+    blocks = (*stack, -(-N // height), -(-K // width))
+    bound = 256 if format.code.packing > 1 else format.code.largest
+    yield _entry(name, format.code.dtype, (*stack, N, K // format.code.packing), _uniform, bound)
     scales = [
-        (encoding.scale, (*stack, outputs) if encoding.per_row else (), _WEIGHT_AMAX),
-        (encoding.blocks if scheme.bits == 8 else (), blocks, _WEIGHT_AMAX),
+        (encoding.scale, (*stack, N) if encoding.per_row else (), _WEIGHT_AMAX),
         (encoding.input_scale, (), _INPUT_AMAX),
     ]
+    if element := format.block_scale:
+        block = (
+            element.largest if format.per_tensor else _power_of_two(_WEIGHT_AMAX / format.largest)
+        )
+        value = float(element.encode(torch.tensor(block, device="cpu")))
+        yield _entry(
+            beside(name, encoding.block_scales[0]), element.dtype, blocks, _constant, value
+        )
     for aliases, size, amax in scales:
         if aliases:
-            # A power of two suits ue8m0 too.
-            scale = torch.tensor(amax / scheme.limit, device="cpu").log2().ceil().exp2()
-            value = float(invert(scale) if encoding.inverted else scale)
+            scale = _power_of_two(amax / format.largest)
+            value = 1 / scale if encoding.inverted else scale
             yield _entry(beside(name, aliases[0]), torch.float32, size, _constant, value)
+
+
+def _power_of_two(scale: float) -> float:
+    """So that it suits ue8m0 too."""
+    return 2.0 ** math.ceil(math.log2(scale))
 
 
 def _entry(

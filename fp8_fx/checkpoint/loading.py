@@ -18,8 +18,8 @@ from fp8_fx.checkpoint.producers import QuantConfig, read_config
 from fp8_fx.checkpoint.stored import compact
 from fp8_fx.compat.dynamo import uncompiled
 from fp8_fx.compat.sharding import is_sharded, local, sharded_like
+from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import Packed
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.records import forget
 from fp8_fx.weights.convert import add_bias, install
@@ -41,9 +41,13 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
 
 
 def fill(
-    model: nn.Module, entries: Mapping[str, Entry], quant: QuantConfig | None,
-    weight_only: bool = False, dummy: bool = False, device: torch.device | str | None = None,
-) -> None:  # fmt: skip
+    model: nn.Module,
+    entries: Mapping[str, Entry],
+    quant: QuantConfig | None,
+    weight_only: bool = False,
+    dummy: bool = False,
+    device: torch.device | str | None = None,
+) -> None:
     """`device` is for tensors that are on the meta device."""
     catalog = Catalog({"": uncompiled(model)})
     model, policy = catalog.modules[""], Policy(catalog, quant is not None, weight_only)
@@ -123,19 +127,19 @@ class _Writer:
     def write_quantized(self, step: Step, setting: Setting) -> None:
         old, weight = self.catalog.tensor_at(step.places[0]), step.weight
         held = local(old)
-        packed = compact(weight.read_packed(setting, old.dtype, self._device_of(old)))
+        quantized = compact(weight.read_packed(setting, old.dtype, self._device_of(old)))
         alike = isinstance(held, FP8Weight) and held.setting == setting
         if weight.is_static(setting):
             scale = weight.input_scales().amax().view(1)
-            packed = packed._replace(input_scale=scale.to(packed.scale.device))
+            quantized = quantized._replace(input_scale=scale.to(quantized.scale.device))
         elif alike and not weight.encoding:  # As with `load_state_dict`.
-            packed = packed._replace(input_scale=held.input_scale)
-        if alike and not step.separates and not old.is_meta and _fits(held.packed, packed):
-            write(held.packed, packed)
-            if packed.input_scale is not None:
-                held.set_input_scale(packed.input_scale)
+            quantized = quantized._replace(input_scale=held.input_scale)
+        if alike and not step.separates and not old.is_meta and _fits(held.quantized, quantized):
+            write(held.quantized, quantized)
+            if quantized.input_scale is not None:
+                held.set_input_scale(quantized.input_scale)
         else:
-            install(self.catalog, step.places, packed, setting, old.dtype)
+            install(self.catalog, step.places, quantized, setting, old.dtype)
 
     def _device_of(self, tensor: Any) -> torch.device:
         if not tensor.is_meta:
@@ -154,6 +158,6 @@ class _Writer:
         return local(new)
 
 
-def _fits(old: Packed, new: Packed) -> bool:
+def _fits(old: Quantized, new: Quantized) -> bool:
     same_kind = (old.input_scale is None) == (new.input_scale is None)
     return same_kind and (old.is_by_row or not new.is_by_row)

@@ -11,7 +11,6 @@ from fp8_fx.checkpoint import huggingface
 from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.stored import PACKED
 from fp8_fx.compat.dynamo import plain_name
-from fp8_fx.kernels.problem import E2M1_PAIRS
 from fp8_fx.model.catalog import Catalog, Place, holds_experts, join
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -118,7 +117,7 @@ def aliases(catalog: Catalog, place: Place, entry: Entry) -> list[str]:
     return [layer_of(entry), place.layer, *kinds, *(["Linear"] if holds_experts(module) else [])]
 
 
-def fused_heights(catalog: Catalog, place: Place, entry: Entry) -> list[int]:
+def fused_heights(catalog: Catalog, place: Place, entry: Entry, packing: int) -> list[int]:
     """The outputs of each matrix that is fused in a quantized `entry`. Empty if unknown."""
     leaf = layer_of(entry).rpartition(".")[2]
     outputs, columns = (0, 0, *entry.shape)[-2:]
@@ -132,7 +131,7 @@ def fused_heights(catalog: Catalog, place: Place, entry: Entry) -> list[int]:
         keys = getattr(config, "num_key_value_heads", None)
         if queries and keys:
             shares = queries, keys, keys
-        elif outputs == 3 * columns * (2 if entry.dtype == E2M1_PAIRS else 1):
+        elif outputs == 3 * columns * packing:
             shares = 1, 1, 1
     if not shares or outputs % sum(shares):
         return []

@@ -15,7 +15,7 @@ from fp8_fx.checkpoint.producers import QuantConfig
 from fp8_fx.checkpoint.stored import Stored, beside, with_scales
 from fp8_fx.checkpoint.weight import Weight
 from fp8_fx.compat.sharding import is_sharded, is_under_fsdp, local, local_indices
-from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed, join
 from fp8_fx.weights.convert import ADDED_BIAS, is_convertible
 from fp8_fx.weights.packing import misfit
@@ -184,7 +184,7 @@ class _Planner:
             encoding = self.quant and self.quant.encoding(aliases)
             if not (self.quant and encoding):
                 raise ValueError(f"{entry} is quantized, and no quantization config covers it.")
-            slices = names.fused_heights(self.catalog, place, entry)
+            slices = names.fused_heights(self.catalog, place, entry, encoding.format.code.packing)
             stored = with_scales(entry, encoding, self.quant, self.entries, slices)
         elif tensor.is_floating_point() != entry.dtype.is_floating_point:
             raise ValueError(f"{entry} cannot be loaded into a tensor of {tensor.dtype}.")
@@ -216,9 +216,10 @@ class _Planner:
             return None
         if weight.keeps_codes(setting):
             if weight.cuts_blocks(setting) or misfit(setting, weight.local_shape[-1]):
+                size = setting.weight_format.block_size
                 raise ValueError(
-                    f"A shard of {name!r} cuts a block of {SCHEMES[setting.scheme].block} inputs "
-                    "that share a scale. Shard at multiples of that, or give it another scheme."
+                    f"A shard of {name!r} cuts a block of {size} inputs that share a scale. "
+                    "Shard at multiples of that, or give it another scheme."
                 )
             if weight.per_expert and weight.is_static(setting):
                 scales = weight.input_scales()

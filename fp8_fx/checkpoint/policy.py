@@ -5,7 +5,7 @@ import dataclasses
 from torch import Tensor
 
 from fp8_fx.compat.sharding import local
-from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import ATTACHED, Catalog, Place, attach
 from fp8_fx.model.recipe import Recipe
 from fp8_fx.weights.tensor import FP8Weight
@@ -34,8 +34,7 @@ class Policy:
             elif isinstance(held := local(tensor), FP8Weight):
                 setting = held.setting
         if setting and self.weight_only:
-            twin = SCHEMES[setting.scheme].weight_only
-            return dataclasses.replace(setting, scheme=twin, scale_ub=None)
+            return setting.weight_only()
         return setting
 
     def describe(self) -> None:

@@ -18,7 +18,7 @@ from fp8_fx.checkpoint import files, names
 from fp8_fx.checkpoint.dummy import random_entries
 from fp8_fx.checkpoint.loading import fill
 from fp8_fx.checkpoint.producers import read_config
-from fp8_fx.kernels.problem import FLOATS
+from fp8_fx.formats.format import FLOATS
 from fp8_fx.model import catalog
 
 

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from fp8_fx.checkpoint import files
+from fp8_fx.formats.blockwise import BLOCKWISE_WEIGHT
+from fp8_fx.formats.format import Format
+from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.model.recipe import Recipe
 
 FORMAT_VERSION = 1
 # The key of our additions, both in a quantization config and in a safetensors header.
 OURS = "fp8_fx"
-BLOCK = SCHEMES["blockwise"].block
+BLOCK = BLOCKWISE_WEIGHT.block_size
 Config = Mapping[str, Any]
 
 
@@ -25,11 +28,15 @@ class Encoding:
 
     setting: Setting
     scale: tuple[str, ...] = ()
-    blocks: tuple[str, ...] = ()
+    block_scales: tuple[str, ...] = ()
     input_scale: tuple[str, ...] = ()
     per_row: bool = False  # `scale` has a value for each output, not one for the matrix.
-    block_shape: tuple[int, int] = (1, SCHEMES["nvfp4"].block)
+    block_shape: tuple[int, int] = (1, NVFP4.block_size)
     inverted: bool = False  # `scale` and `input_scale` are stored as their reciprocals.
+
+    @property
+    def format(self) -> Format:
+        return self.setting.weight_format
 
 
 @dataclass(frozen=True)
@@ -152,7 +159,9 @@ def _fp8(config: Config) -> QuantConfig:
         _choice(config, "activation_scheme", ["dynamic"], "dynamic")
         ue8m0 = _choice(config, "scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
         shape = _block_shape(config, "weight_block_size")
-        encoding = Encoding(Setting("blockwise", ue8m0=ue8m0), blocks=names, block_shape=shape)
+        encoding = Encoding(
+            Setting("blockwise", ue8m0=ue8m0), block_scales=names, block_shape=shape
+        )
     return _everywhere(encoding, config, "modules_to_not_convert", "ignored_layers")
 
 
@@ -183,33 +192,57 @@ def group_encoding(group: Config) -> Encoding:
     """Read one of compressed-tensors' `config_groups`."""
     weights, inputs = group["weights"], group.get("input_activations")
     _choice(group, "output_activations", [None])
-    bits = _choice(weights, "num_bits", [8, 4], 8)
+    formats = {name: each.weights for name, each in SCHEMES.items() if each.inputs}
+    defaults = {"num_bits": 8, "type": "int", "strategy": "tensor"}
+    for key in ("num_bits", "type", "strategy", "group_size"):  # Each narrows down the formats.
+        options = {name: tensor_arguments(each).get(key) for name, each in formats.items()}
+        if any(options.values()):
+            value = _choice(weights, key, dict.fromkeys(options.values()), defaults.get(key))
+            formats = {name: each for name, each in formats.items() if options[name] == value}
+    (scheme, format), *_ = formats.items()
     for side in filter(None, (weights, inputs)):
-        _choice(side, "type", ["float"], "int")
         _choice(side, "symmetric", [True], True)
-        _choice(side, "num_bits", [bits], 8)
-        if bits == 4:
-            _choice(side, "group_size", [16])
-    strategies = ["tensor_group"] if bits == 4 else ["tensor", "channel", "block"]
-    strategy = _choice(weights, "strategy", strategies, "tensor")
-    if strategy == "tensor_group":
-        schemes = {"tensor_group": "nvfp4"}
-        encoding = Encoding(Setting("nvfp4"), ("weight_global_scale",), _SCALE, inverted=True)
-    elif strategy == "block":
-        schemes, shape = {"group": "blockwise"}, _block_shape(weights, "block_structure")
-        encoding = Encoding(Setting("blockwise"), blocks=_SCALE, block_shape=shape)
+    if format == NVFP4:
+        encoding = Encoding(Setting(scheme), ("weight_global_scale",), _SCALE, inverted=True)
+    elif format.block_size:
+        shape = (1, format.block_size)
+        shape = _block_shape(weights, "block_structure") if format.block_rows > 1 else shape
+        encoding = Encoding(Setting(scheme), block_scales=_SCALE, block_shape=shape)
     else:
-        schemes = {"token": "rowwise", "tensor": "tensorwise"}
-        encoding = Encoding(Setting(), _SCALE, per_row=strategy == "channel")
+        encoding = Encoding(Setting(scheme), _SCALE, per_row=not format.per_tensor)
     if not inputs:
-        return replace(encoding, setting=Setting(SCHEMES[encoding.setting.scheme].weight_only))
-    scheme = schemes[_choice(inputs, "strategy", schemes, "tensor")]
-    if scheme == "blockwise":
-        _choice(inputs, "group_size", [BLOCK])
-    kinds = [True, False, "local"] if SCHEMES[scheme].per_tensor else [True]
+        return replace(encoding, setting=encoding.setting.weight_only())
+    # The input's scales pick the scheme: rowwise and tensorwise take each other's weights.
+    usable = {
+        tensor_arguments(each.inputs, is_input=True)["strategy"]: name
+        for name, each in SCHEMES.items()
+        if each.inputs and each.weights.can_hold(format)
+    }
+    setting = Setting(usable[_choice(inputs, "strategy", usable, "tensor")])
+    for key, value in tensor_arguments(format, is_input=True).items():
+        if key in ("num_bits", "type", "group_size"):
+            _choice(inputs, key, [value], defaults.get(key))
+    kinds = [True, False, "local"] if setting.has_tensor_scale else [True]
     if _choice(inputs, "dynamic", kinds, False) is not True:
-        encoding = replace(encoding, input_scale=("input_global_scale",) if bits == 4 else _INPUT)
-    return replace(encoding, setting=Setting(scheme))
+        names = ("input_global_scale",) if encoding.inverted else _INPUT
+        encoding = replace(encoding, input_scale=names)
+    return replace(encoding, setting=setting)
+
+
+def tensor_arguments(format: Format, is_input: bool = False) -> dict[str, Any]:
+    """A format in the words of compressed-tensors."""
+    arguments = {"num_bits": 8 // format.code.packing, "type": "float", "symmetric": True}
+    if not format.block_scale:
+        by_row = "token" if is_input else "channel"
+        return arguments | {"strategy": "tensor" if format.per_tensor else by_row}
+    if format.block_rows > 1 and not is_input:
+        shape = [format.block_rows, format.block_size]
+        return arguments | {"strategy": "block", "block_structure": shape}
+    arguments |= {"strategy": "tensor_group" if format.per_tensor else "group"}
+    arguments |= {"group_size": format.block_size}
+    return arguments | (
+        {"scale_dtype": str(format.block_scale.dtype)} if format.is_microscaled else {}
+    )
 
 
 _READERS: dict[str, Callable[[Config], QuantConfig]] = {

@@ -15,13 +15,13 @@ from fp8_fx.checkpoint.compressed import Compressed, any_expert
 from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS
 from fp8_fx.compat.dynamo import uncompiled
 from fp8_fx.compat.sharding import is_sharded
-from fp8_fx.formats.schemes import SCHEMES
-from fp8_fx.kernels.problem import Packed
+from fp8_fx.formats.format import Quantized
+from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.model.catalog import Catalog, join
 from fp8_fx.weights.convert import ADDED_BIAS
 from fp8_fx.weights.tensor import FP8Weight
 
-Part = TypeVar("Part", Tensor, Packed)
+Part = TypeVar("Part", Tensor, Quantized)
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -79,7 +79,7 @@ def _compress(catalog: Catalog) -> tuple[Compressed, dict[str, Any] | None]:
             continue
         written.add(id(tensor))
         if isinstance(tensor, FP8Weight):
-            compressed.add(place.layer, _split(tensor.packed, source), tensor.setting, targets)
+            compressed.add(place.layer, _split(tensor.quantized, source), tensor.setting, targets)
             if caveat := _caveat(catalog.modules[place.path], tensor, source, name in tied):
                 compressed.notes[caveat].append(place.layer)
         else:
@@ -96,7 +96,7 @@ def _split(whole: Part, source: names.Source) -> dict[str, Part]:
         stop = 0
         for entry in group:
             start, stop = stop, stop + entry.shape[0]
-            if isinstance(whole, Packed):
+            if isinstance(whole, Quantized):
                 parts[entry.name] = whole.expert(expert).channels(start, stop)
             else:
                 parts[entry.name] = whole[expert, start:stop]
@@ -105,7 +105,7 @@ def _split(whole: Part, source: names.Source) -> dict[str, Part]:
 
 def _caveat(module: nn.Module, weight: FP8Weight, source: names.Source, tied: bool) -> str | None:
     """What other readers do with a weight, where that is not what we do."""
-    if source.per_expert and SCHEMES[weight.setting.scheme].bits == 4:
+    if source.per_expert and weight.setting.weight_format == NVFP4:
         return "may drop the global scales of these NVFP4 experts, as transformers 5.27 does"
     if not (source.per_expert or isinstance(module, nn.Linear)):
         return "cannot read these, which are no nn.Linear"

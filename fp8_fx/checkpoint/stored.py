@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.producers import BLOCK, Encoding, QuantConfig
-from fp8_fx.formats.schemes import FLOAT32_MAX, SCHEMES
-from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import BLOCK_ROWS, E2M1_PAIRS, E4M3, FLOATS, Packed
+from fp8_fx.formats.format import E4M3, FLOAT32, FLOATS, Quantized
 
 PACKED = "_packed"  # compressed-tensors adds this to the name of four-bit codes.
 _E8M0 = (torch.float8_e8m0fnu, torch.uint8)
+# What a checkpoint may hold for each type of block scale.
+_BLOCK_DTYPES = {"fp32": (*FLOATS, *_E8M0), "e4m3": (E4M3.dtype,), "e8m0": _E8M0}
 
 
 def beside(weight: str, name: str) -> str:
@@ -25,7 +25,7 @@ def beside(weight: str, name: str) -> str:
 
 
 def invert(scale: Tensor) -> Tensor:
-    return scale.reciprocal().clamp(max=FLOAT32_MAX)
+    return scale.reciprocal().clamp(max=FLOAT32.largest)
 
 
 def take(tensor: Tensor, dimension: int, index: Tensor) -> Tensor:
@@ -35,29 +35,31 @@ def take(tensor: Tensor, dimension: int, index: Tensor) -> Tensor:
     return tensor[(slice(None),) * dimension + (index,)]
 
 
-def compact(packed: Packed) -> Packed:
+def compact(quantized: Quantized) -> Quantized:
     """With one row of block scales for each 128 outputs, which is faster, if they all agree."""
-    if packed.codes.dtype != E4M3 or packed.blocks is None:
-        return packed
-    rows = packed.by_row().blocks
+    if quantized.format.block_rows == 1:
+        return quantized
+    rows = quantized.by_row().block_scales
     assert rows is not None
-    short = packed._replace(blocks=rows[..., ::BLOCK_ROWS, :].contiguous())
-    spread = short.by_row().blocks
-    return short if spread is not None and torch.equal(spread, rows) else packed
+    short = quantized._replace(
+        block_scales=rows[..., :: quantized.format.block_rows, :].contiguous()
+    )
+    spread = short.by_row().block_scales
+    return short if spread is not None and torch.equal(spread, rows) else quantized
 
 
 @dataclass
 class Stored:
     entry: Entry
     encoding: Encoding | None = None
-    scales: dict[str, Entry] = field(default_factory=dict)  # by their fields in `Packed`
+    scales: dict[str, Entry] = field(default_factory=dict)  # by their fields in `Quantized`
     slices: Sequence[int] = ()  # the heights of the matrices that are fused in this one
     exact: Mapping[str, list[float]] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.encoding and self.entry.dtype == E2M1_PAIRS:
-            return *self.entry.shape[:-1], self.entry.shape[-1] * 2
+        if self.encoding:
+            return *self.entry.shape[:-1], self.entry.shape[-1] * self.encoding.format.code.packing
         return self.entry.shape
 
     def values(self, expert: int | None, indices: Sequence[Tensor]) -> Tensor:
@@ -66,44 +68,46 @@ class Stored:
             rows, columns = indices
             first = int(columns[0]) // BLOCK * BLOCK
             stop = min(-(-(int(columns[-1]) + 1) // BLOCK) * BLOCK, self.shape[-1])
-            packed = self.packed(expert, rows, torch.arange(first, stop, device="cpu"))
-            return take(reference.dequantize(*packed), 1, columns - first)
+            quantized = self.quantized(expert, rows, torch.arange(first, stop, device="cpu"))
+            return take(quantized.dequantize(), 1, columns - first)
         tensor = self.entry.read() if expert is None else self.entry.read()[expert]
         for dimension, index in enumerate(indices):
             tensor = take(tensor, dimension, index)
         return tensor
 
-    def packed(self, expert: int | None, rows: Tensor, columns: Tensor) -> Packed:
+    def quantized(self, expert: int | None, rows: Tensor, columns: Tensor) -> Quantized:
         """Each row gets its own block scales. `columns` must not cut a block."""
         assert self.encoding
         outputs = self.shape[-2]
-        scheme = SCHEMES[self.encoding.setting.scheme]
+        format = self.encoding.format
         codes = self.entry.read() if expert is None else self.entry.read()[expert]
-        scale, blocks = torch.ones(1, device="cpu"), None
+        scale, block_scales = torch.ones(1, device="cpu"), None
         if "scale" in self.scales:
             scale = self.read_scale("scale", expert).flatten()
         if len(scale) not in (1, outputs):
             scale = scale.repeat_interleave(torch.tensor(self.slices, device="cpu"))
-        if "blocks" in self.scales:
+        if "block_scales" in self.scales:
             height, width = self.encoding.block_shape
-            blocks = take(self.read_scale("blocks", expert), 0, rows // height)
-            blocks = take(blocks, 1, columns[:: scheme.block] // width)
-        per_byte = 8 // scheme.bits
+            block_scales = take(self.read_scale("block_scales", expert), 0, rows // height)
+            block_scales = take(block_scales, 1, columns[:: format.block_size] // width)
+        per_byte = format.code.packing
         codes = take(take(codes, 0, rows), 1, columns[::per_byte] // per_byte)
-        return Packed(codes, scale.expand(outputs)[rows, None], blocks)
+        return Quantized(format, codes, scale.expand(outputs)[rows, None], block_scales)
 
     def read_scale(self, kind: str, expert: int | None = None) -> Tensor:
-        """As `Packed` has it: a factor, in fp32 unless it is e4m3."""
+        """As `Quantized` has it: a factor, in fp32 unless it is a microscaled block's."""
         entry = self.scales[kind]
         scale = entry.read()
-        if self.encoding and self.encoding.inverted and kind != "blocks":
+        if self.encoding and self.encoding.inverted and kind != "block_scales":
             stored, scale = scale.float(), invert(scale.float())
             if len(exact := self.exact.get(entry.name, ())) == scale.numel():
                 original = scale.new_tensor(exact).view_as(scale)
                 scale = original.where(invert(original) == stored, scale)
         if expert is not None and entry.shape[:1] == self.shape[:1]:
             scale = scale[expert]
-        return scale if scale.dtype == E4M3 else _as_float(scale)
+        if kind == "block_scales" and self.encoding and self.encoding.format.is_microscaled:
+            return scale.view(self.encoding.format.block_scale.dtype)  # type: ignore[union-attr]
+        return _as_float(scale)
 
 
 def _as_float(scale: Tensor) -> Tensor:
@@ -111,35 +115,37 @@ def _as_float(scale: Tensor) -> Tensor:
 
 
 def with_scales(
-    entry: Entry, encoding: Encoding, quant: QuantConfig, entries: Mapping[str, Entry],
+    entry: Entry,
+    encoding: Encoding,
+    quant: QuantConfig,
+    entries: Mapping[str, Entry],
     slices: Sequence[int],
-) -> Stored:  # fmt: skip
+) -> Stored:
     """Find and check the scales of a quantized tensor."""
-    scheme = SCHEMES[encoding.setting.scheme]
-    dtype = E2M1_PAIRS if scheme.bits == 4 else E4M3
+    format, dtype = encoding.format, encoding.format.code.dtype
     if entry.dtype != dtype or len(entry.shape) not in (2, 3):
         raise ValueError(f"{entry} must be a matrix of {dtype} for {encoding.setting.scheme}.")
     stored = Stored(entry, encoding, slices=slices, exact=quant.exact)
     *stack, outputs, inputs = stored.shape
-    if scheme.bits == 4 and inputs % scheme.block:
-        raise ValueError(f"{entry} must hold a multiple of {scheme.block} inputs.")
+    if not format.fits(inputs):
+        raise ValueError(f"{entry} must hold a multiple of {format.block_size} inputs.")
     height, width = encoding.block_shape
     by_row = [(*stack, outputs, 1), (*stack, outputs)]
     single = [(), (1,), (1, 1), *((*stack, *each) for each in ((), (1,), (1, 1)) if stack)]
     single += [(*stack, len(slices)), (*stack, len(slices), 1)] if slices else []
     shapes: dict[str, Sequence[tuple[int, ...]]] = {
         "scale": by_row if encoding.per_row else single + (by_row if quant.ours else []),
-        "blocks": [(*stack, -(-outputs // height), -(-inputs // width))],
+        "block_scales": [(*stack, -(-outputs // height), -(-inputs // width))],
         "input_scale": single,
     }
-    block_dtypes = [E4M3] if scheme.bits == 4 else [*FLOATS, *_E8M0]
+    block_dtypes = _BLOCK_DTYPES.get(format.block_scale.name, ()) if format.block_scale else ()
     for kind, allowed in shapes.items():
         if names := [beside(entry.name, name) for name in getattr(encoding, kind)]:
             scale = next((entries[name] for name in names if name in entries), None)
             if scale is None:
                 raise ValueError(f"The checkpoint lacks {names[0]!r}, a scale of {entry}.")
             divides = kind == "input_scale" or (kind == "scale" and encoding.inverted)
-            _check(scale, block_dtypes if kind == "blocks" else FLOATS, allowed, divides)
+            _check(scale, block_dtypes if kind == "block_scales" else FLOATS, allowed, divides)
             stored.scales[kind] = scale
     return stored
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fp8_fx.checkpoint.producers import Encoding
 from fp8_fx.checkpoint.stored import Stored
-from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels.problem import Packed
-from fp8_fx.weights.packing import allocate, oriented, pack, write
+from fp8_fx.formats.format import Quantized
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.weights.packing import allocate, oriented, quantize_weight, write
 
 
 @dataclass
@@ -49,15 +49,11 @@ class Weight:
 
     def keeps_codes(self, setting: Setting) -> bool:
         """Whether the stored codes and scales are a weight of `setting` as they are."""
-        if self.encoding is None:
-            return False
-        stored = self.encoding.setting
-        same_blocks = SCHEMES[stored.scheme].block == SCHEMES[setting.scheme].block
-        return same_blocks and (stored.ue8m0 or not setting.ue8m0)
+        return self.encoding is not None and setting.weight_format.can_hold(self.encoding.format)
 
     def cuts_blocks(self, setting: Setting) -> bool:
         """Whether a block of this rank's inputs would need two of the stored scales."""
-        width = SCHEMES[setting.scheme].block
+        width = setting.weight_format.block_size
         if not (width and self.encoding):
             return False
         stored = self._stored_indices[-1] // self.encoding.block_shape[1]
@@ -76,9 +72,12 @@ class Weight:
         for position, expert in self._experts(stacked) if into.numel() else ():
             (into if position is None else into[position]).copy_(self._values(expert))
 
-    def read_packed(self, setting: Setting, dtype: torch.dtype, device: torch.device) -> Packed:
+    def read_packed(self, setting: Setting, dtype: torch.dtype, device: torch.device) -> Quantized:
         """One matrix at a time, so that a stack never exists unquantized."""
-        into, kept = allocate(self.local_shape, setting, device), self.keeps_codes(setting)
+        into, kept = (
+            allocate(self.local_shape, setting.weight_format, device),
+            self.keeps_codes(setting),
+        )
         into = into.by_row().map(Tensor.contiguous) if kept else into
         for position, expert in self._experts(len(self.indices) == 3):
             matrix = into if position is None else into.expert(position)
@@ -86,7 +85,9 @@ class Weight:
                 self._copy_codes(expert, matrix)
             else:
                 values = self._values(expert).to(device, torch.float32 if self.encoding else dtype)
-                pack(values.mT if self.transposed else values, setting, matrix)
+                quantize_weight(
+                    values.mT if self.transposed else values, setting.weight_format, matrix
+                )
         return into
 
     @property
@@ -118,8 +119,8 @@ class Weight:
         values = torch.cat(pieces) if pieces[1:] else pieces[0]
         return values.mT if self.transposed and self.encoding else values
 
-    def _copy_codes(self, expert: int | None, into: Packed) -> None:
+    def _copy_codes(self, expert: int | None, into: Quantized) -> None:
         start = 0
         for part, index, (rows, columns) in self._pieces(expert):
-            write(into.channels(start, start + len(rows)), part.packed(index, rows, columns))
+            write(into.channels(start, start + len(rows)), part.quantized(index, rows, columns))
             start += len(rows)

@@ -55,6 +55,7 @@ def path_of(placeholder: fx.Node) -> tuple[str, ...]:
 
 def split_path(path: str) -> tuple[str, ...]:
     """`L['self']._modules['fc'].0` becomes self, fc, 0."""
+    path = re.sub(r"\.\w+\.__self__", "", path)  # the way through a module's own method
     return tuple(part for part in map("".join, _PART.findall(path)) if part not in _CONTAINERS)
 
 

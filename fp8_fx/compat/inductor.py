@@ -1,7 +1,10 @@
 """Compiling a graph with Inductor."""
 
 import contextlib
+import functools
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,3 +74,10 @@ class LateTracing:
             guard.expr.subs({s: inputs[i] for s, i in zip(symbols, at, strict=True)}) == True  # noqa: E712
             for guard in added
         )
+
+
+@functools.cache
+def source_hash(folder: str = "") -> str:
+    """Changes with the package's code, or a folder's, and so retires what was cached."""
+    files = sorted((Path(__file__).parents[1] / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,46 +1,33 @@
-"""The number formats that a recipe can choose.
+"""The schemes that a recipe can name: each is a format for weights, and one for inputs."""
 
-Every format is `value = code * block * scale`: one fp32 scale for each row, and in some formats
-a further scale for each block of a row.
-"""
-
+import functools
 from dataclasses import dataclass, replace
 
-E4M3_MAX = 448.0
-E2M1_MAX = 6.0
-# The smallest power of two whose scale is still a normal fp32 number.
-AMAX_FLOOR = 2.0**-117
-FLOAT32_MAX = 3.4028234663852886e38
+from fp8_fx.formats.blockwise import BLOCKWISE_INPUT, BLOCKWISE_WEIGHT
+from fp8_fx.formats.format import Format
+from fp8_fx.formats.fp8 import ROWWISE, TENSORWISE
+from fp8_fx.formats.nvfp4 import NVFP4
 
 
 @dataclass(frozen=True)
 class Scheme:
-    weight_only: str  # the scheme that keeps these weights and leaves the input alone
-    quantizes_input: bool = True
-    per_tensor: bool = False  # All rows have the same scale. The input's may be static.
-    block: int = 0  # how many inputs share a block scale
-    block_rows: int = 1  # how many output channels do
-    bits: int = 8  # Four-bit codes have e4m3 block scales, and eight-bit codes have fp32 ones.
+    weights: Format
+    inputs: Format | None  # None leaves them unquantized
+    weight_only: str  # the scheme that keeps these weights and leaves the inputs alone
 
-    @property
-    def limit(self) -> float:
-        """The largest magnitude, in units of the row's scale."""
-        return E4M3_MAX * (E2M1_MAX if self.bits == 4 else 1)
-
-    def blocks_in(self, depth: int) -> int:
-        return -(-depth // self.block) if self.block else 0
+    def __post_init__(self) -> None:
+        if self.inputs not in (None, replace(self.weights, block_rows=1)):
+            raise ValueError(f"{self}: each token needs the format of one row of the weight.")
 
 
-_BLOCKWISE = Scheme("blockwise_weight_only", block=128, block_rows=128)
-_NVFP4 = Scheme("nvfp4_weight_only", per_tensor=True, block=16, bits=4)
 SCHEMES = {
-    "rowwise": Scheme("weight_only"),
-    "tensorwise": Scheme("weight_only", per_tensor=True),
-    "blockwise": _BLOCKWISE,
-    "nvfp4": _NVFP4,
-    "weight_only": Scheme("weight_only", quantizes_input=False),
-    "blockwise_weight_only": replace(_BLOCKWISE, quantizes_input=False),
-    "nvfp4_weight_only": replace(_NVFP4, quantizes_input=False),
+    "rowwise": Scheme(ROWWISE, ROWWISE, "weight_only"),
+    "tensorwise": Scheme(TENSORWISE, TENSORWISE, "weight_only"),
+    "blockwise": Scheme(BLOCKWISE_WEIGHT, BLOCKWISE_INPUT, "blockwise_weight_only"),
+    "nvfp4": Scheme(NVFP4, NVFP4, "nvfp4_weight_only"),
+    "weight_only": Scheme(ROWWISE, None, "weight_only"),
+    "blockwise_weight_only": Scheme(BLOCKWISE_WEIGHT, None, "blockwise_weight_only"),
+    "nvfp4_weight_only": Scheme(NVFP4, None, "nvfp4_weight_only"),
 }
 
 
@@ -54,6 +41,23 @@ class Setting:
     ue8m0: bool = False  # Block scales are powers of two.
 
     @property
-    def storage(self) -> tuple[bool, int, bool]:
-        """Equal for settings that quantize a weight alike."""
-        return SCHEMES[self.scheme].per_tensor, SCHEMES[self.scheme].block, self.ue8m0
+    def weight_format(self) -> Format:
+        return _with_options(SCHEMES[self.scheme].weights, self.ue8m0)
+
+    @property
+    def input_format(self) -> Format | None:
+        plain = SCHEMES[self.scheme].inputs
+        return plain and _with_options(plain, self.ue8m0)
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether all of an input shares one scale, which may then be static."""
+        return self.input_format is not None and self.input_format.per_tensor
+
+    def weight_only(self) -> "Setting":
+        return replace(self, scheme=SCHEMES[self.scheme].weight_only, scale_ub=None)
+
+
+@functools.cache
+def _with_options(format: Format, ue8m0: bool) -> Format:
+    return replace(format, ue8m0=True) if ue8m0 else format  # type: ignore[call-arg]

@@ -1,116 +1,118 @@
-"""The compile-time constants of the kernels, which know them as `B`."""
+"""The compile-time constants of the kernels, which know them as `CFG`."""
 
-from dataclasses import dataclass
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import triton
 
+from fp8_fx.compat.inductor import source_hash
+from fp8_fx.formats.format import Format
 from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.problem import Problem
-from fp8_fx.kernels.tiles import Tile, count_tiles, decodes, quantizer_block
+from fp8_fx.kernels.tiles import Tile, count_tiles, main_loop, quantizer_tile
 
 INTERPRETED = triton.knobs.runtime.interpret
 
 
-@dataclass(frozen=True)
-class Quantizing:
-    """Those of the quantizer."""
-
-    depth: int
-    rows: int
-    chunk: int
-    bits: int
-    block: int
-    blocks: int  # in a row
-    ue8m0: bool
+@dataclass(frozen=True, kw_only=True)
+class QuantizerConfig:
+    format: Format  # of the weights; each token gets that of one of their rows
+    K: int
+    ROWS: int  # A program quantizes ROWS × COLUMNS values at a time.
+    COLUMNS: int
     scale_ub: float | None
     fnuz: bool
-    hopper: bool
+    dependent_launch: bool
+    # The format's Triton functions. Triton's cache does not look inside them, hence `source`.
+    encode: Any = field(compare=False, repr=False)
+    multiply: Any = field(compare=False, repr=False)
+    source: str
 
 
-@dataclass(frozen=True)
-class Build(Quantizing):
-    """Those of `fp8_linear`."""
-
-    decodes: bool  # Tensor cores multiply 16-bit or 32-bit values, not codes.
-    x_pack: int  # inputs in one element of what the main loop reads
-    block_rows: int
+@dataclass(frozen=True, kw_only=True)
+class Config(QuantizerConfig):
+    # Who quantizes the input: "each" program for itself, "all" of them together, or "none".
+    quantizers: str
+    dequantizes: bool  # Tensor cores multiply 16-bit or 32-bit values, not codes.
+    x_packing: int  # inputs in one element of what the main loop reads
+    block_rows: int  # rows of a weight that share a block scale
     weights: int
     experts: int
     grouped: bool
-    regime: str  # "decode", "once", or "product" where there is nothing to quantize
-    tokens: int
-    channels: int
-    step: int
-    span: int  # the part of K that one program covers
-    split_k: int
+    BLOCK_M: int
+    BLOCK_N: int
+    BLOCK_K: int
+    SPAN_K: int  # the part of K that one program covers
+    SPLIT_K: int
     swap: bool
     tma: bool
     tma_store: bool
     store_halves: bool
     persistent: bool
     flatten: bool
-    promote_every: int | None
+    promote_every: int | None  # FP8 tensor cores hand their sum over to fp32 after so many terms.
     gain: float  # undoes a power of two by which the main loop shrinks its operands
     activation: str | None
     gated: bool
 
 
-def quantizing(problem: Problem, gpu: GPU, warps: int, programs: int) -> Quantizing:
-    scheme, setting = problem.scheme, problem.setting
-    return Quantizing(
-        problem.depth,
-        *quantizer_block(problem, warps, programs),
-        bits=scheme.bits,
-        block=scheme.block,
-        blocks=scheme.blocks_in(problem.depth),
-        ue8m0=setting.ue8m0,
-        scale_ub=setting.scale_ub,
-        fnuz=gpu.arch == "gfx942",
-        hopper=gpu.capability >= 90 and not INTERPRETED,
+def quantizer_config(problem: Problem, gpu: GPU, num_warps: int, programs: int) -> QuantizerConfig:
+    functions = importlib.import_module(f"fp8_fx.kernels.formats.{problem.format.kernels}")
+    rows, columns = quantizer_tile(problem, num_warps, programs)
+    return QuantizerConfig(
+        format=problem.format,
+        K=problem.K,
+        ROWS=rows,
+        COLUMNS=columns,
+        scale_ub=problem.setting.scale_ub,
+        fnuz=gpu.architecture.fnuz,
+        dependent_launch=gpu.architecture.dependent_launch and not INTERPRETED,
+        encode=functions.encode,
+        multiply=functions.multiply,
+        source=source_hash("kernels")[:16],
     )
 
 
-def build_for(problem: Problem, gpu: GPU, tile: Tile) -> Build:
-    scheme, widths = problem.scheme, problem.output_widths
-    regime = "decode" if tile.decode else "once"
-    if problem.prequantized or not scheme.quantizes_input:
-        regime = "product"
-    count = count_tiles(problem.tokens, widths, tile.tokens, tile.channels) * tile.split_k
+def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
+    format, loop = problem.format, main_loop(problem, gpu)
+    quantizers = "each" if tile.private_input else "all"
+    if problem.prequantized or problem.weight_only:
+        quantizers = "none"
+    count = count_tiles(problem.M, problem.output_Ns, tile) * tile.split_k
     programs = min(count * max(problem.experts, 1), gpu.processors)
-    shared = quantizing(problem, gpu, tile.warps, programs)
-    if scheme.quantizes_input:
-        gain = 4.0 if shared.fnuz and not decodes(problem, gpu) else 1.0
-    else:  # Shrunken codes overflow the sum only where the result overflows.
+    if problem.weight_only:  # Shrunken codes overflow the sum only where the result overflows.
         gain = 1.0 if problem.input_dtype == torch.float16 else 2.0**24
-    aligned = all(width * problem.dtype.itemsize % 16 == 0 for width in widths)
-    # Blockwise moves its sum to fp32 after each block in any case.
-    precise = gpu.capability == 90 and not problem.setting.fast_accum and not scheme.block
-    return Build(
-        **vars(shared),
-        decodes=decodes(problem, gpu),
-        x_pack=8 // scheme.bits if scheme.quantizes_input else 1,
-        block_rows=1 if problem.blocks_by_row else scheme.block_rows,
-        weights=len(problem.widths),
+    else:
+        gain = 4.0 if gpu.architecture.fnuz and loop != "dequantized" else 1.0
+    aligned = all(N * problem.dtype.itemsize % 16 == 0 for N in problem.output_Ns)
+    promotes = loop == "precise" and gpu.architecture.short_accumulator
+    return Config(
+        **vars(quantizer_config(problem, gpu, tile.num_warps, programs)),
+        quantizers=quantizers,
+        dequantizes=loop == "dequantized",
+        x_packing=1 if problem.weight_only else format.code.packing,
+        block_rows=1 if problem.scales_by_row else format.block_rows,
+        weights=len(problem.Ns),
         experts=problem.experts,
         grouped=problem.grouped,
-        regime=regime,
-        tokens=tile.tokens,
-        channels=tile.channels,
-        step=tile.step,
-        span=-(-problem.depth // (tile.step * tile.split_k)) * tile.step,
-        split_k=tile.split_k,
+        BLOCK_M=tile.BLOCK_M,
+        BLOCK_N=tile.BLOCK_N,
+        BLOCK_K=tile.BLOCK_K,
+        SPAN_K=-(-problem.K // (tile.BLOCK_K * tile.split_k)) * tile.BLOCK_K,
+        SPLIT_K=tile.split_k,
         swap=tile.swap,
         tma=tile.tma,
         # A residual's tile is staged in shared memory too, and both would not fit. A whole
         # tile would run into the next expert's tokens.
         tma_store=tile.persistent and aligned and not (problem.residual or problem.experts),
-        store_halves=tile.channels * (2 if problem.gated else 1) > 128,
+        store_halves=tile.BLOCK_N * (2 if problem.gated else 1) > 128,
         persistent=tile.persistent,
         # Flattening lets a tile's loads overlap the previous tile's epilogue. With two
         # accumulators it would make the assembler serialize the MMAs.
-        flatten=not (problem.gated or scheme.block),
-        promote_every=min(tile.step, 128) if precise else None,
+        flatten=not (problem.gated or format.block_size),
+        promote_every=min(tile.BLOCK_K, 128) if promotes else None,
         gain=gain,
         activation=problem.activation,
         gated=problem.gated,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 # Offsets in int32s. Tickets are at 0; each kind of counter has its own cache line.
 DONE = 32
-TILES = 64
+TILE_COUNTERS = 64
 SIZE = 256
 _RESERVE = 1024
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8_fx.kernels.codes import FLOAT32_MAX
+from fp8_fx.kernels.formats.fp8 import FLOAT32_MAX
 
 
 @triton.jit
@@ -17,42 +17,49 @@ def _normal_cdf(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(y: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    if B.activation == "relu":
+def activate(y: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    if CFG.activation == "relu":
         y = tl.where(y < 0, 0.0, y)
-    elif B.activation == "silu":
+    elif CFG.activation == "silu":
         y = y * tl.sigmoid(y)
-    elif B.activation == "gelu":
+    elif CFG.activation == "gelu":
         y = y * _normal_cdf(y)
-    elif B.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
+    elif CFG.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
         y = y * tl.sigmoid(1.5957691216057308 * y * (1.0 + 0.044715 * y * y))
     return y
 
 
 @triton.jit
 def scale_and_bias(
-    total: tl.tensor, x_scale: tl.tensor, scales: tl.tensor, biases: tl.tuple, owners: tl.tensor,
-    which: tl.tensor, columns: tl.tensor, width: tl.tensor, B: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    total: tl.tensor,
+    x_scale: tl.tensor,
+    scales: tl.tensor,
+    biases: tl.tuple,
+    owners: tl.tensor,
+    which: tl.tensor,
+    columns: tl.tensor,
+    N: tl.tensor,
+    CFG: tl.constexpr,
+) -> tl.tensor:
     """Dequantize the product with weight number `which`, and add that weight's bias.
 
     Of a stack of biases, each token gets the row that `owners` names.
     """
-    inside = columns < width
+    inside = columns < N
     scale = x_scale[:, None] * tl.load(scales + columns, inside, 0.0)[None, :]
     # Each bias may be absent or have its own dtype, so they are masked rather than picked.
     bias = tl.zeros(columns.shape if owners is None else total.shape, tl.float32)
-    for index in tl.static_range(tl.constexpr(B.weights)):
+    for index in tl.static_range(tl.constexpr(CFG.weights)):
         if biases[index] is not None:
-            wanted = columns < tl.where(which == index, width, 0)
+            wanted = columns < tl.where(which == index, N, 0)
             if owners is None:
                 bias += tl.load(biases[index] + columns, wanted, 0.0).to(tl.float32)
             else:
-                at = biases[index] + owners * width + columns[None, :]
+                at = biases[index] + owners * N + columns[None, :]
                 bias += tl.load(at, wanted[None, :], 0.0).to(tl.float32)
     y = total * tl.minimum(scale, FLOAT32_MAX, tl.PropagateNan.ALL)
-    if B.gain != 1:
-        y *= B.gain
+    if CFG.gain != 1:
+        y *= CFG.gain
     return y + (bias[None, :] if owners is None else bias)
 
 

@@ -8,11 +8,12 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8_fx.kernels.config import Quantizing, build_for, quantizing
+from fp8_fx.formats.format import Quantized, as_bytes
+from fp8_fx.kernels.config import QuantizerConfig, config_for, quantizer_config
 from fp8_fx.kernels.counters import counters_for
 from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.linear import fp8_linear, fp8_quantize
-from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3, MAX_SIBLINGS, Operands, Problem
+from fp8_fx.kernels.problem import MAX_SIBLINGS, Operands, Problem
 from fp8_fx.kernels.tiles import Tile, count_tiles
 
 VERSION = triton.__version__
@@ -20,46 +21,46 @@ VERSION = triton.__version__
 BUILD_ERRORS = (triton.TritonError, RuntimeError)
 
 
-def _options(constants: Quantizing, **options: int) -> dict[str, int]:
-    return {**options, "launch_pdl": True} if constants.hopper else options
+def _options(config: QuantizerConfig, **options: int) -> dict[str, int]:
+    return {**options, "launch_pdl": True} if config.dependent_launch else options
 
 
-def _scratch(x: Tensor, rows: int, constants: Quantizing) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Room for the codes, scales and block scales of `rows` tokens."""
-    codes, blocks = (E2M1_PAIRS, E4M3) if constants.bits == 4 else (E4M3, torch.float32)
-    return (
-        x.new_empty((rows, constants.depth * constants.bits // 8), dtype=codes),
-        x.new_empty((rows, 1), dtype=torch.float32),
-        x.new_empty((rows, constants.blocks), dtype=blocks) if constants.block else None,
-    )
+def _scratch(problem: Problem, rows: int, device: torch.device) -> Quantized:
+    assert problem.setting.input_format is not None
+    return problem.setting.input_format.empty((rows, problem.K), device)
 
 
-def _as_bytes(tensor: Any) -> Any:
-    """Triton refuses e4m3 pointers on cards whose FP8 is another format or absent."""
-    return tensor.view(torch.uint8) if tensor is not None and tensor.dtype == E4M3 else tensor
+def _for_triton(tensor: Tensor | None, gpu: GPU) -> Any:
+    """Triton refuses e4m3 pointers on GPUs whose FP8 is another format or absent."""
+    refuses = gpu.architecture.fnuz or not gpu.has_fp8
+    return as_bytes(tensor) if refuses and tensor is not None else tensor
 
 
 class Quantizer:
     """The first launch of the `split` and `scaled_mm` paths."""
 
     def __init__(self, problem: Problem, gpu: GPU) -> None:
-        warps = 4 if problem.depth <= 4096 else 8
-        constants = quantizing(problem, gpu, warps, problem.tokens)
-        self.constants = replace(constants, rows=max(min(2048 // constants.chunk, 8), 1))
-        self.options = _options(constants, num_warps=warps)
-        self.needless = problem.prequantized
+        num_warps = 4 if problem.K <= 4096 else 8
+        config = quantizer_config(problem, gpu, num_warps, problem.M)
+        self.config = replace(config, ROWS=max(min(2048 // config.COLUMNS, 8), 1))
+        self.problem, self.gpu, self.options = problem, gpu, _options(config, num_warps=num_warps)
 
     def __call__(self, operands: Operands) -> Operands:
-        x, constants = operands.x, self.constants
-        if self.needless:
+        if self.problem.prequantized:
             return operands
-        tokens = x.numel() // constants.depth
-        scratch = codes, scales, blocks = _scratch(x, tokens, constants)
-        fp8_quantize[(-(-tokens // constants.rows),)](
-            x, *(map(_as_bytes, scratch) if constants.fnuz else scratch), operands.x_scale,
-            tokens, constants, **self.options,
-        )  # fmt: skip
-        return operands._replace(x=codes.view(*x.shape[:-1], -1), x_scale=scales, x_blocks=blocks)
+        x, M = operands.x, operands.x.numel() // self.problem.K
+        scratch = _scratch(self.problem, M, x.device)
+        fp8_quantize[(-(-M // self.config.ROWS),)](
+            x=x,
+            x_codes=_for_triton(scratch.codes, self.gpu),
+            x_scales=scratch.scale,
+            x_block_scales=_for_triton(scratch.block_scales, self.gpu),
+            tensor_scale=operands.x_scale,
+            M=M,
+            CFG=self.config,
+            **self.options,
+        )
+        return operands.with_input(scratch._replace(codes=scratch.codes.view(*x.shape[:-1], -1)))
 
 
 class Fused:
@@ -67,58 +68,63 @@ class Fused:
 
     def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
         self.problem, self.gpu, self.tile = problem, gpu, tile
-        self.widths = problem.output_widths
-        self.build = build_for(problem, gpu, tile)
-        self.options = _options(self.build, num_warps=tile.warps, num_stages=tile.stages)
-        if self.build.block and 0 < gpu.capability < 90:
+        self.config = config_for(problem, gpu, tile)
+        self.options = _options(self.config, num_warps=tile.num_warps, num_stages=tile.num_stages)
+        if problem.format.block_size and 0 < gpu.capability < 90:
             self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.
-        self.columns = count_tiles(1, self.widths, 1, tile.channels) * tile.split_k
-        self.as_bytes = self.build.fnuz or not gpu.has_fp8
-        self.weight_only = not problem.scheme.quantizes_input
+        self.columns = count_tiles(1, problem.output_Ns, tile) * tile.split_k
 
     def __call__(self, operands: Operands) -> list[Tensor]:
-        x, codes, scales, biases, x_scales, residual, blocks, x_blocks, ends, owners = operands
-        build = self.build
-        tokens = x.numel() // x.shape[-1]
-        leading = x.shape[:-1]
-        outputs = [x.new_empty((*leading, n), dtype=self.problem.dtype) for n in self.widths]
-        heights, experts = -(-tokens // build.tokens), None
-        if build.experts:  # Each expert with tokens may end in a partly filled tile.
-            experts = len(codes[0])
-            heights = min(heights + experts - 1, tokens) if build.grouped else tokens
-        works = heights * self.columns
+        problem, config, gpu, x = self.problem, self.config, self.gpu, operands.x
+        M = x.numel() // x.shape[-1]
+        outputs = [x.new_empty((*x.shape[:-1], N), dtype=problem.dtype) for N in problem.output_Ns]
+        rows, experts = -(-M // config.BLOCK_M), None
+        if config.experts:  # Each expert with tokens may end in a partly filled tile.
+            experts = len(operands.codes[0])
+            rows = min(rows + experts - 1, M) if config.grouped else M
+        works = rows * self.columns
 
-        x_codes, given, counters, partials = x, None, None, None
-        if self.weight_only:  # It may stand in for a scheme that has a static scale.
-            x_scales = None
-        elif build.regime != "product":
-            given, rows = x_scales, works if build.regime == "decode" else tokens
-            x_codes, x_scales, x_blocks = _scratch(x, rows, build)
-        if build.regime == "once" or build.split_k > 1:
-            counters = counters_for(x.device)
-        if build.split_k > 1:
-            partials = x.new_empty(works * build.tokens * build.channels, dtype=torch.float32)
-        if self.as_bytes:
-            codes, blocks = [*map(_as_bytes, codes)], [*map(_as_bytes, blocks)]
-            x_codes, x_blocks = _as_bytes(x_codes), _as_bytes(x_blocks)
-
-        x_tiles: Any = x_codes
-        weights: list[Any] = list(codes)
+        quantizes, quantized = config.quantizers != "none", operands
+        if quantizes:
+            scratch = _scratch(problem, works if config.quantizers == "each" else M, x.device)
+            quantized = operands.with_input(scratch)
+        x_codes = x_tiles = _for_triton(quantized.x, gpu)
+        weights = operands.weights(problem.format)
+        codes = [_for_triton(each.codes, gpu) for each in weights]
         stores: list[Any] = outputs
-        if build.tma:
-            x_tiles = _describe(x_codes, build.tokens, build.step // build.x_pack)
-            step = build.step * build.bits // 8
-            weights = [_describe(each, build.channels, step) for each in codes]
-        if build.tma_store:
-            channels = build.channels // 2 if build.store_halves else build.channels
-            stores = [_describe(each, build.tokens, channels) for each in outputs]
-        absent = [None] * MAX_SIBLINGS
-        fp8_linear[(min(works, self.gpu.processors) if build.persistent else works,)](
-            x if build.regime != "product" else None, x_codes, x_scales, x_blocks, given, x_tiles,
-            *weights, *absent[len(weights) :], *stores, *absent[len(stores) :],
-            tuple(scales), tuple(biases), self.widths, residual, tuple(blocks or absent),
-            ends, owners, experts, counters, partials, tokens, build, **self.options,
-        )  # fmt: skip
+        if config.tma:
+            x_tiles = _describe(x_codes, config.BLOCK_M, config.BLOCK_K // config.x_packing)
+            step = config.BLOCK_K // problem.format.code.packing
+            codes = [_describe(each, config.BLOCK_N, step) for each in codes]
+        if config.tma_store:
+            width = config.BLOCK_N // 2 if config.store_halves else config.BLOCK_N
+            stores = [_describe(each, config.BLOCK_M, width) for each in outputs]
+        splits, absent = config.SPLIT_K > 1, [None] * MAX_SIBLINGS
+        partials = works * config.BLOCK_M * config.BLOCK_N
+        fp8_linear[(min(works, gpu.processors) if config.persistent else works,)](
+            x=x if quantizes else None,
+            x_codes=x_codes,
+            # A weight-only scheme may stand in for one that has a static scale.
+            x_scales=None if problem.weight_only else quantized.x_scale,
+            x_block_scales=_for_triton(quantized.x_block_scales, gpu),
+            tensor_scale=operands.x_scale if quantizes else None,
+            x_tiles=x_tiles,
+            **dict(zip(("weight0", "weight1", "weight2"), codes + absent, strict=False)),
+            **dict(zip(("output0", "output1", "output2"), stores + absent, strict=False)),
+            scales=tuple(operands.scales),
+            biases=tuple(operands.biases),
+            Ns=problem.output_Ns,
+            residual=operands.residual,
+            block_scales=tuple(_for_triton(each.block_scales, gpu) for each in weights),
+            ends=operands.ends,
+            owners=operands.owners,
+            experts=experts,
+            counters=counters_for(x.device) if splits or config.quantizers == "all" else None,
+            partials=x.new_empty(partials, dtype=torch.float32) if splits else None,
+            M=M,
+            CFG=config,
+            **self.options,
+        )
         return outputs
 
 
@@ -126,10 +132,8 @@ class Split:
     """Two launches from the same pieces, with no handshake: the fallback and the race oracle."""
 
     def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
-        self.quantize = Quantizer(problem, gpu)
-        codes = E2M1_PAIRS if problem.scheme.bits == 4 else E4M3
-        self.multiply = Fused(replace(problem, input_dtype=codes), gpu, tile)
-        self.tile = tile
+        self.quantize, self.tile = Quantizer(problem, gpu), tile
+        self.multiply = Fused(replace(problem, input_dtype=problem.format.code.dtype), gpu, tile)
 
     def __call__(self, operands: Operands) -> list[Tensor]:
         return self.multiply(self.quantize(operands))

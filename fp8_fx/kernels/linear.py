@@ -1,67 +1,84 @@
-"""The kernels that get launched."""
+"""The kernels that get launched. What a scheme or a call does not use is None."""
 
 import triton
 import triton.language as tl
 
-from fp8_fx.kernels.handshake import quantize_once
-from fp8_fx.kernels.hopper import fence_before_tma, follow_previous_kernel
-from fp8_fx.kernels.matmul import count_columns, multiply_tile
-from fp8_fx.kernels.quantize import quantize_rows
-from fp8_fx.kernels.routing import padded_tokens
+from fp8_fx.kernels.handshake import fence_before_tma, follow_previous_kernel, quantize_together
+from fp8_fx.kernels.matmul import Layers, count_columns, multiply_tile
+from fp8_fx.kernels.quantize import Tokens, quantize_rows
+from fp8_fx.kernels.routing import Routing, padded_tokens
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["M"])
 def fp8_quantize(
-    x: tl.tensor, x_codes: tl.tensor, x_scales: tl.tensor, x_blocks: tl.tensor, given: tl.tensor,
-    tokens: tl.tensor, B: tl.constexpr,
-) -> None:  # fmt: skip
-    if B.hopper:
+    x: tl.tensor,  # float [M, K]
+    x_codes: tl.tensor,  # written: codes [M, K / packing]
+    x_scales: tl.tensor,  # written: fp32 [M]
+    x_block_scales: tl.tensor,  # written: [M, K / block size]
+    tensor_scale: tl.tensor,  # fp32 [1], the scale of all tokens in a per-tensor format
+    M: tl.tensor,  # int32
+    CFG: tl.constexpr,
+) -> None:
+    if CFG.dependent_launch:
         follow_previous_kernel()
-    quantize_rows(x, given, (x_codes, x_scales, x_blocks), tl.program_id(0), tokens, B)
+    scratch = Tokens(x_codes, x_scales, x_block_scales)
+    quantize_rows(x, tensor_scale, scratch, tl.program_id(0), M, CFG)
 
 
-@triton.jit(do_not_specialize=["tokens", "experts"])
+@triton.jit(do_not_specialize=["M", "experts"])
 def fp8_linear(
-    x: tl.tensor, x_codes: tl.tensor, x_scales: tl.tensor, x_blocks: tl.tensor, given: tl.tensor,
-    x_tiles: tl.tensor,
-    weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor,
-    output0: tl.tensor, output1: tl.tensor, output2: tl.tensor,
-    scales: tl.tuple, biases: tl.tuple, widths: tl.tuple, residual: tl.tensor,
-    blocks: tl.tuple, ends: tl.tensor, owners: tl.tensor, experts: tl.tensor,
-    counters: tl.tensor, partials: tl.tensor, tokens: tl.tensor, B: tl.constexpr,
-) -> None:  # fmt: skip
-    """Quantize `x` into `x_codes`, and multiply it with up to three weights.
-
-    `x_tiles` is what the main loop reads: `x_codes`, or `x` for a weight-only layer. It, the
-    weights and the outputs are pointers or TMA descriptors, as `B` says. What a scheme does not
-    use is None.
-    """
-    if B.hopper:
+    # The input, as in `fp8_quantize`. If this launch does not quantize, `x` is None.
+    x: tl.tensor,
+    x_codes: tl.tensor,
+    x_scales: tl.tensor,
+    x_block_scales: tl.tensor,
+    tensor_scale: tl.tensor,
+    # These seven are pointers or TMA descriptors, as `CFG` says.
+    x_tiles: tl.tensor,  # what the main loop reads: `x_codes`, or floats in a weight-only scheme
+    weight0: tl.tensor,  # codes [N, K / packing]. Experts are stacked along N.
+    weight1: tl.tensor,
+    weight2: tl.tensor,
+    output0: tl.tensor,  # float [M, N]
+    output1: tl.tensor,
+    output2: tl.tensor,
+    scales: tl.tuple,  # for each weight: fp32 [N]
+    biases: tl.tuple,  # for each weight: float [N] or [experts, N]
+    Ns: tl.tuple,  # for each output: int32
+    residual: tl.tensor,  # float [M, N]
+    block_scales: tl.tuple,  # for each weight: [N / block rows, K / block size]
+    ends: tl.tensor,  # int32 [experts]: where each expert's tokens end, if they are sorted
+    owners: tl.tensor,  # int32 [M]: each token's expert
+    experts: tl.tensor,  # int32
+    counters: tl.tensor,  # int32 [256], as `counters.py` lays them out
+    partials: tl.tensor,  # scratch for split K: fp32 [programs, BLOCK_M, BLOCK_N]
+    M: tl.tensor,  # int32
+    CFG: tl.constexpr,
+) -> None:
+    """Quantize `x`, multiply it with up to three weights, and apply the epilogue."""
+    if CFG.dependent_launch:
         follow_previous_kernel()
-    if B.regime == "decode":
+    if CFG.quantizers == "each":
         # Each program quantizes the token into scratch of its own, and so waits for no other.
-        x_tiles += tl.program_id(0).to(tl.int64) * (B.depth * B.bits // 8)
+        x_tiles += tl.program_id(0).to(tl.int64) * (CFG.K // CFG.x_packing)
         x_scales += tl.program_id(0)
-        if B.block:
-            x_blocks += tl.program_id(0) * B.blocks
-        quantize_rows(x, given, (x_tiles, x_scales, x_blocks), 0, tokens, B)
-    elif B.regime == "once":
-        quantize_once(x, given, (x_codes, x_scales, x_blocks), counters, tokens, B)
-    if B.regime != "product":
-        if B.tma and B.hopper:
+        if x_block_scales is not None:
+            x_block_scales += tl.program_id(0) * tl.cdiv(CFG.K, CFG.format.block_size)
+        quantize_rows(x, tensor_scale, Tokens(x_tiles, x_scales, x_block_scales), 0, M, CFG)
+    elif CFG.quantizers == "all":
+        scratch = Tokens(x_codes, x_scales, x_block_scales)
+        quantize_together(x, tensor_scale, scratch, counters, M, CFG)
+    if CFG.quantizers != "none":
+        if CFG.tma and CFG.dependent_launch:
             fence_before_tma()
         tl.debug_barrier()
 
-    inputs, routes = (x_tiles, x_scales, x_blocks), (ends, owners, experts)
+    tokens, routing = Tokens(x_tiles, x_scales, x_block_scales), Routing(ends, owners, experts, M)
     weights, outputs = (weight0, weight1, weight2), (output0, output1, output2)
-    layers = (weights, scales, blocks, biases, outputs, widths)
-    padded = padded_tokens(routes, tokens, B)
-    works = tl.cdiv(padded, B.tokens) * count_columns(widths, B) * B.split_k
-    if B.persistent:
-        for work in tl.range(tl.program_id(0), works, tl.num_programs(0), flatten=B.flatten):
-            multiply_tile(
-                work, inputs, layers, routes, residual, counters, partials, tokens, padded, B
-            )
-    elif not B.grouped or tl.program_id(0) < works:  # The host knows only a bound for groups.
-        work = tl.program_id(0)
-        multiply_tile(work, inputs, layers, routes, residual, counters, partials, tokens, padded, B)
+    layers = Layers(weights, scales, block_scales, biases, outputs, Ns, residual)
+    padded_M = padded_tokens(routing, CFG)
+    works = tl.cdiv(padded_M, CFG.BLOCK_M) * count_columns(Ns, CFG) * CFG.SPLIT_K
+    if CFG.persistent:
+        for work in tl.range(tl.program_id(0), works, tl.num_programs(0), flatten=CFG.flatten):
+            multiply_tile(work, tokens, layers, routing, counters, partials, padded_M, CFG)
+    elif not CFG.grouped or tl.program_id(0) < works:  # The host knows only a bound for groups.
+        multiply_tile(tl.program_id(0), tokens, layers, routing, counters, partials, padded_M, CFG)

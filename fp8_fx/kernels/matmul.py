@@ -1,17 +1,40 @@
 """One output tile: where it lies, its main loop, the sum over split K, and its store."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
-from fp8_fx.kernels.counters import TILES
+from fp8_fx.kernels.counters import TILE_COUNTERS
 from fp8_fx.kernels.epilogue import activate, halves, scale_and_bias
-from fp8_fx.kernels.quantize import address
-from fp8_fx.kernels.routing import route
-from fp8_fx.kernels.steps import blockwise_step, nvfp4_step, plain_step
+from fp8_fx.kernels.quantize import Tokens, address
+from fp8_fx.kernels.routing import Routing, route
 
-TILES_AT = tl.constexpr(TILES)
+TILES_AT = tl.constexpr(TILE_COUNTERS)
 # Programs that run together cover this many token blocks, and so share weights in L2.
 GROUP = tl.constexpr(16)
+
+
+class Layers(NamedTuple):
+    """A tuple of each, with an item for each weight or output, as `fp8_linear` takes them."""
+
+    codes: Any
+    scales: Any
+    block_scales: Any
+    biases: Any
+    outputs: Any
+    Ns: Any
+    residual: Any
+
+
+class Position(NamedTuple):
+    """Where a tile lies."""
+
+    row: Any  # its first token
+    end: Any  # of the tokens of its expert
+    which: Any  # the number of its weight and output
+    expert: Any
+    N: Any
 
 
 @triton.jit
@@ -24,158 +47,182 @@ def _pick(options: tl.tuple, which: tl.tensor, COUNT: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def count_columns(widths: tl.tuple, B: tl.constexpr) -> tl.tensor:
+def count_columns(Ns: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
     """How many tiles lie side by side across all outputs."""
     count = 0
-    for index in tl.static_range(len(widths)):
-        count += tl.cdiv(widths[index], B.channels)
+    for index in tl.static_range(len(Ns)):
+        count += tl.cdiv(Ns[index], CFG.BLOCK_N)
     return count
 
 
 @triton.jit
-def _locate(tile: tl.tensor, tokens: tl.tensor, widths: tl.tuple, B: tl.constexpr) -> tl.tuple:
+def _locate(tile: tl.tensor, M: tl.tensor, Ns: tl.tuple, CFG: tl.constexpr) -> tl.tuple:
     """The tile's first token, its output, and its first channel in that output."""
-    per_group = GROUP * count_columns(widths, B)
+    per_group = GROUP * count_columns(Ns, CFG)
     first = tile // per_group * GROUP
-    height = tl.minimum(tl.cdiv(tokens, B.tokens) - first, GROUP)
+    height = tl.minimum(tl.cdiv(M, CFG.BLOCK_M) - first, GROUP)
     column = tile % per_group // height
     which = tl.full([], 0, tl.int32)
-    for index in tl.static_range(len(widths) - 1):
-        count = tl.cdiv(widths[index], B.channels)
+    for index in tl.static_range(len(Ns) - 1):
+        count = tl.cdiv(Ns[index], CFG.BLOCK_N)
         beyond = (which == index) & (column >= count)
         column -= tl.where(beyond, count, 0)
         which += tl.where(beyond, 1, 0)
-    return (first + tile % per_group % height) * B.tokens, which, column * B.channels
+    return (first + tile % per_group % height) * CFG.BLOCK_M, which, column * CFG.BLOCK_N
 
 
 @triton.jit
 def _load(
-    source: tl.tensor, first: tl.tensor, height: tl.tensor, start: tl.tensor, ROWS: tl.constexpr,
-    PACK: tl.constexpr, TMA: tl.constexpr, B: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    source: tl.tensor,
+    first: tl.tensor,
+    height: tl.tensor,
+    start: tl.tensor,
+    ROWS: tl.constexpr,
+    PACK: tl.constexpr,
+    TMA: tl.constexpr,
+    CFG: tl.constexpr,
+) -> tl.tensor:
     """One step's tile of a matrix in which an element stands for PACK inputs."""
     if TMA:
         return source.load([first, start // PACK])
     else:
         rows = first + tl.arange(0, ROWS)
-        DEPTH: tl.constexpr = (B.depth + PACK - 1) // PACK
-        STEP: tl.constexpr = (B.step + PACK - 1) // PACK
-        REACH: tl.constexpr = (B.span * B.split_k + PACK - 1) // PACK
-        pointers, inside = address(source, rows, height, start // PACK, DEPTH, STEP, REACH)
+        WIDTH: tl.constexpr = (CFG.K + PACK - 1) // PACK
+        STEP: tl.constexpr = (CFG.BLOCK_K + PACK - 1) // PACK
+        REACH: tl.constexpr = (CFG.SPAN_K * CFG.SPLIT_K + PACK - 1) // PACK
+        pointers, inside = address(source, rows, height, start // PACK, WIDTH, STEP, REACH)
         return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
 def _step(
-    x: tl.tensor, x_blocks: tl.tensor, weight: tl.tensor, blocks: tl.tensor, place: tl.tuple,
-    start: tl.tensor, total: tl.tensor, B: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Load one weight's tile, and add its product with the tile `x`."""
-    expert, channel, width = place
-    first, height = expert * width + channel, (expert + 1) * width
-    codes = _load(weight, first, height, start, B.channels, 8 // B.bits, B.tma, B)
-    if not B.block:
-        return plain_step(x, codes, total, B)
-    elif B.bits == 4:
-        sizes = _load(blocks, first, height, start, B.channels, B.block, False, B)
-        return nvfp4_step(x, x_blocks, codes, sizes, total, B)
-    elif B.block_rows == 1:
-        sizes = _load(blocks, first, height, start, B.channels, B.block, False, B)
-        return blockwise_step(x, x_blocks, codes, sizes, total, B)
+    x: tl.tensor,  # a tile of the input
+    x_scales: tl.tensor,  # its block scales
+    weight: tl.tensor,  # where the codes are
+    block_scales: tl.tensor,
+    at: Position,
+    channel: tl.tensor,
+    start: tl.tensor,
+    total: tl.tensor,
+    CFG: tl.constexpr,
+) -> tl.tensor:
+    """Load one weight's tile, and add its product with the input's."""
+    first, height = at.expert * at.N + channel, (at.expert + 1) * at.N
+    SIZE: tl.constexpr = CFG.format.block_size
+    codes = _load(weight, first, height, start, CFG.BLOCK_N, CFG.format.code.packing, CFG.tma, CFG)
+    if not SIZE:
+        scales = None
+    elif CFG.block_rows == 1:
+        scales = _load(block_scales, first, height, start, CFG.BLOCK_N, SIZE, False, CFG)
     else:  # The tile lies in one block.
-        row = expert * tl.cdiv(width, B.block_rows) + channel // B.block_rows
-        sizes = _load(blocks, row, row + 1, start, 1, B.block, False, B)
-        return blockwise_step(x, x_blocks, codes, sizes, total, B)
+        row = at.expert * tl.cdiv(at.N, CFG.block_rows) + channel // CFG.block_rows
+        scales = _load(block_scales, row, row + 1, start, 1, SIZE, False, CFG)
+    return CFG.multiply(x, x_scales, codes, scales, total, CFG)
 
 
 @triton.jit
 def _store(
-    total: tl.tensor, up: tl.tensor, x_scale: tl.tensor, layers: tl.tuple, residual: tl.tensor,
-    owners: tl.tensor, where: tl.tuple, channel: tl.tensor, B: tl.constexpr,
-) -> None:  # fmt: skip
-    _, scales, _, biases, outputs, widths = layers
-    row, end, which, expert = where
-    width = _pick(widths, which, len(widths))
-    rows = row + tl.arange(0, B.tokens)[:, None]
-    columns = channel + tl.arange(0, total.shape[1])
+    totals: tl.tuple,  # the accumulator, and a gate's second one
+    x_scale: tl.tensor,
+    layers: Layers,
+    owners: tl.tensor,
+    at: Position,
+    channel: tl.tensor,
+    CFG: tl.constexpr,
+) -> None:
+    biases, which = layers.biases, at.which
+    N = _pick(layers.Ns, which, len(layers.Ns))
+    rows = at.row + tl.arange(0, CFG.BLOCK_M)[:, None]
+    columns = channel + tl.arange(0, totals[0].shape[1])
     if owners is not None:
-        owners = tl.load(owners + rows, rows < end, 0)
-    scale = _pick(scales, which, len(widths)) + expert * width
-    y = activate(scale_and_bias(total, x_scale, scale, biases, owners, which, columns, width, B), B)
-    if B.gated:
-        scale = scales[1] + expert * width
-        y *= scale_and_bias(up, x_scale, scale, biases, owners, which + 1, columns, width, B)
-    offsets = rows.to(tl.int64) * width + columns[None, :]
-    inside = (rows < end) & (columns[None, :] < width)
-    if residual is not None:
-        y += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
-    output = _pick(outputs, which, len(widths))
-    if B.tma_store:
-        output.store([row, channel], y.to(output.dtype))
+        owners = tl.load(owners + rows, rows < at.end, 0)
+    scale = _pick(layers.scales, which, len(layers.Ns)) + at.expert * N
+    y = scale_and_bias(totals[0], x_scale, scale, biases, owners, which, columns, N, CFG)
+    y = activate(y, CFG)
+    if CFG.gated:
+        scale = layers.scales[1] + at.expert * N
+        y *= scale_and_bias(totals[1], x_scale, scale, biases, owners, which + 1, columns, N, CFG)
+    offsets = rows.to(tl.int64) * N + columns[None, :]
+    inside = (rows < at.end) & (columns[None, :] < N)
+    if layers.residual is not None:
+        y += tl.load(layers.residual + offsets, inside, 0.0).to(tl.float32)
+    output = _pick(layers.outputs, which, len(layers.Ns))
+    if CFG.tma_store:
+        output.store([at.row, channel], y.to(output.dtype))
     else:
         tl.store(output + offsets, y.to(output.dtype.element_ty), inside)
 
 
 @triton.jit
 def multiply_tile(
-    work: tl.tensor, inputs: tl.tuple, layers: tl.tuple, routes: tl.tuple, residual: tl.tensor,
-    counters: tl.tensor, partials: tl.tensor, tokens: tl.tensor, padded: tl.tensor, B: tl.constexpr,
-) -> None:  # fmt: skip
-    x, x_scales, x_blocks = inputs
-    weights, _, blocks, _, _, widths = layers
-    tile = work // B.split_k
-    row, which, channel = _locate(tile, padded, widths, B)
-    expert, end = 0, tokens
-    if B.experts:
-        expert, row, end = route(row, routes, tokens, B)
-    weight = _pick(weights, which, len(widths))
-    place = (expert, channel, _pick(widths, which, len(widths)))
-    sizes = _pick(blocks, which, len(widths)) if B.block else None
+    work: tl.tensor,  # the number of a tile and a part of K
+    tokens: Tokens,
+    layers: Layers,
+    routing: Routing,
+    counters: tl.tensor,
+    partials: tl.tensor,
+    padded_M: tl.tensor,
+    CFG: tl.constexpr,
+) -> None:
+    BLOCK_M: tl.constexpr = CFG.BLOCK_M
+    BLOCK_N: tl.constexpr = CFG.BLOCK_N
+    BLOCK_SIZE: tl.constexpr = CFG.format.block_size
+    OUTPUTS: tl.constexpr = len(layers.Ns)
+    tile = work // CFG.SPLIT_K
+    row, which, channel = _locate(tile, padded_M, layers.Ns, CFG)
+    expert, end = 0, routing.M
+    if CFG.experts:
+        expert, row, end = route(row, routing, CFG)
+    codes = _pick(layers.codes, which, OUTPUTS)
+    at = Position(row, end, which, expert, _pick(layers.Ns, which, OUTPUTS))
+    block_scales = _pick(layers.block_scales, which, OUTPUTS) if BLOCK_SIZE else None
 
-    total = tl.full([B.channels, B.tokens] if B.swap else [B.tokens, B.channels], 0, tl.float32)
+    total = tl.full([BLOCK_N, BLOCK_M] if CFG.swap else [BLOCK_M, BLOCK_N], 0, tl.float32)
     up = total
-    for offset in range(0, B.span, B.step):
-        start = work % B.split_k * B.span + offset
-        values = _load(x, row, end, start, B.tokens, B.x_pack, B.tma, B)
-        x_sizes = None
-        if x_blocks is not None:
-            x_sizes = _load(x_blocks, row, end, start, B.tokens, B.block, False, B)
-        total = _step(values, x_sizes, weight, sizes, place, start, total, B)
-        if B.gated:
-            if x_blocks is not None and B.bits == 4 and not B.decodes:
+    for offset in range(0, CFG.SPAN_K, CFG.BLOCK_K):
+        start = work % CFG.SPLIT_K * CFG.SPAN_K + offset
+        x = _load(tokens.codes, row, end, start, BLOCK_M, CFG.x_packing, CFG.tma, CFG)
+        scales = None
+        if tokens.block_scales is not None:
+            scales = _load(tokens.block_scales, row, end, start, BLOCK_M, BLOCK_SIZE, False, CFG)
+        total = _step(x, scales, codes, block_scales, at, channel, start, total, CFG)
+        if CFG.gated:
+            if CFG.format.is_microscaled and not CFG.dequantizes:
                 # Triton 3.6 fails on sm_100 if two MMAs share scales, so spell the load anew.
-                last = tl.minimum(end, row + B.tokens)
-                x_sizes = _load(x_blocks, row, last, start, B.tokens, B.block, False, B)
-            up = _step(values, x_sizes, weights[1], blocks[1], place, start, up, B)
-    if B.swap:
+                last = tl.minimum(end, row + BLOCK_M)
+                scales = _load(
+                    tokens.block_scales, row, last, start, BLOCK_M, BLOCK_SIZE, False, CFG
+                )
+            up = _step(
+                x, scales, layers.codes[1], layers.block_scales[1], at, channel, start, up, CFG
+            )
+    if CFG.swap:
         total, up = total.T, up.T
 
-    rows = row + tl.arange(0, B.tokens)
-    if x_scales is None:
-        x_scale = tl.full([B.tokens], 1, tl.float32)
+    rows = row + tl.arange(0, BLOCK_M)
+    if tokens.scales is None:
+        x_scale = tl.full([BLOCK_M], 1, tl.float32)
     else:
-        x_scale = tl.load(x_scales + rows, rows < end, 0.0)
+        x_scale = tl.load(tokens.scales + rows, rows < end, 0.0)
 
-    owners, where = routes[1], (row, end, which, expert)
-    if B.split_k > 1:
+    if CFG.SPLIT_K > 1:
         # The last part to arrive adds all parts in a fixed order, so results are repeatable.
-        SIZE: tl.constexpr = B.tokens * B.channels
-        cells = tl.arange(0, B.tokens)[:, None] * B.channels + tl.arange(0, B.channels)[None, :]
-        real = rows[:, None] < tokens
-        tl.store(partials + work * SIZE + cells, total, real)
+        cells = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        real = rows[:, None] < routing.M
+        tl.store(partials + work * (BLOCK_M * BLOCK_N) + cells, total, real)
         tl.debug_barrier()
-        if tl.atomic_add(counters + TILES_AT + tile, 1, sem="acq_rel") == B.split_k - 1:
+        if tl.atomic_add(counters + TILES_AT + tile, 1, sem="acq_rel") == CFG.SPLIT_K - 1:
             tl.store(counters + TILES_AT + tile, 0)
-            whole = tl.full([B.tokens, B.channels], 0, tl.float32)
-            for part in tl.static_range(tl.constexpr(B.split_k)):
-                at = partials + (tile * B.split_k + part) * SIZE
-                whole += tl.load(at + cells, real, 0.0, cache_modifier=".cg")
-            _store(whole, up, x_scale, layers, residual, owners, where, channel, B)
-    elif B.store_halves:  # Half the staging buffer leaves room for one more pipeline stage.
+            whole = tl.full([BLOCK_M, BLOCK_N], 0, tl.float32)
+            for part in tl.static_range(tl.constexpr(CFG.SPLIT_K)):
+                source = partials + (tile * CFG.SPLIT_K + part) * (BLOCK_M * BLOCK_N)
+                whole += tl.load(source + cells, real, 0.0, cache_modifier=".cg")
+            _store((whole, up), x_scale, layers, routing.owners, at, channel, CFG)
+    elif CFG.store_halves:  # Half the staging buffer leaves room for one more pipeline stage.
         left, right = halves(total)
         left_up, right_up = halves(up)
-        middle = channel + B.channels // 2
-        _store(left, left_up, x_scale, layers, residual, owners, where, channel, B)
-        _store(right, right_up, x_scale, layers, residual, owners, where, middle, B)
+        middle = channel + BLOCK_N // 2
+        _store((left, left_up), x_scale, layers, routing.owners, at, channel, CFG)
+        _store((right, right_up), x_scale, layers, routing.owners, at, middle, CFG)
     else:
-        _store(total, up, x_scale, layers, residual, owners, where, channel, B)
+        _store((total, up), x_scale, layers, routing.owners, at, channel, CFG)

@@ -9,9 +9,13 @@ import triton.language as tl
 
 @triton.jit
 def _add(
-    y: tl.tensor, bias: tl.tensor, residual: tl.tensor, total: tl.tensor, columns: tl.tensor,
+    y: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    total: tl.tensor,
+    columns: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """The sum, rounded as it is stored: the next layer's residual is what gets normalized."""
     inside = columns < WIDTH
     values = tl.load(y + columns, inside, 0.0).to(tl.float32)
@@ -23,9 +27,16 @@ def _add(
 
 @triton.jit
 def fp8_add_rms_norm(
-    y: tl.tensor, bias: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor,
-    total: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
+    y: tl.tensor,  # float [M, WIDTH]
+    bias: tl.tensor,  # float [WIDTH], or None
+    residual: tl.tensor,  # float [M, WIDTH]
+    weight: tl.tensor,  # float [WIDTH], or None
+    normed: tl.tensor,  # written: float [M, WIDTH]
+    total: tl.tensor,  # written: float [M, WIDTH], the new residual
+    eps: tl.tensor,  # fp32
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,  # columns that are held at a time
+) -> None:
     row = tl.program_id(0).to(tl.int64) * WIDTH
     y, residual, normed, total = y + row, residual + row, normed + row, total + row
     values = _add(y, bias, residual, total, tl.arange(0, CHUNK), WIDTH)

@@ -1,150 +1,118 @@
-"""Quantize a few tokens, in each scheme."""
+"""Quantize a few tokens. The format's own `encode` makes the codes."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fp8_fx.formats import schemes
-from fp8_fx.kernels.codes import (
-    E2M1_MAX,
-    E4M3_MAX,
-    FLOAT32_MAX,
-    from_e4m3,
-    to_e2m1_pairs,
-    to_e4m3,
-)
+from fp8_fx.kernels.formats.fp8 import FLOAT32_MAX, magnitude, scale_for
 
-AMAX_FLOOR = tl.constexpr(schemes.AMAX_FLOOR)
+
+class Tokens(NamedTuple):
+    """Pointers to a quantized input."""
+
+    codes: Any
+    scales: Any
+    block_scales: Any
 
 
 @triton.jit
 def address(
-    base: tl.tensor, rows: tl.tensor, height: tl.tensor, start: tl.tensor,
-    DEPTH: tl.constexpr, STEP: tl.constexpr, REACH: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Pointers and mask for STEP columns of a [height, DEPTH] matrix, walked up to REACH."""
+    base: tl.tensor,
+    rows: tl.tensor,
+    height: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    REACH: tl.constexpr,
+) -> tl.tuple:
+    """Pointers and mask for STEP columns of a [height, WIDTH] matrix, walked up to REACH."""
     columns = start + tl.arange(0, STEP)[None, :]
     inside = rows[:, None] < height
-    if REACH > DEPTH:
-        inside = inside & (columns < DEPTH)
-    return base + rows[:, None].to(tl.int64) * DEPTH + columns, inside
+    if REACH > WIDTH:
+        inside = inside & (columns < WIDTH)
+    return base + rows[:, None].to(tl.int64) * WIDTH + columns, inside
 
 
 @triton.jit
-def _magnitude(values: tl.tensor) -> tl.tensor:
-    """As integers, magnitudes keep their order and NaN is the largest, so a max keeps it."""
-    return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+def _chunk(
+    base: tl.tensor,
+    rows: tl.tensor,
+    M: tl.tensor,
+    start: tl.tensor,
+    PER: tl.constexpr,
+    CFG: tl.constexpr,
+) -> tl.tuple:
+    """`address` for COLUMNS inputs, in a matrix that has one element for each PER of them."""
+    REACH: tl.constexpr = (CFG.K + CFG.COLUMNS - 1) // CFG.COLUMNS * CFG.COLUMNS
+    WIDTH: tl.constexpr = (CFG.K + PER - 1) // PER
+    return address(base, rows, M, start // PER, WIDTH, CFG.COLUMNS // PER, REACH // PER)
 
 
 @triton.jit
-def _scale(magnitude: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    amax = magnitude.to(tl.float32, bitcast=True)
-    if B.scale_ub is not None:
-        amax = tl.where(amax <= FLOAT32_MAX, tl.minimum(amax, B.scale_ub), amax)
-    return tl.div_rn(tl.where(amax < AMAX_FLOOR, AMAX_FLOOR, amax), E4M3_MAX)
+def _load(
+    x: tl.tensor, rows: tl.tensor, M: tl.tensor, start: tl.tensor, CFG: tl.constexpr
+) -> tl.tensor:
+    source, inside = _chunk(x, rows, M, start, 1, CFG)
+    return tl.load(source, inside, 0.0)
 
 
 @triton.jit
-def _encode(values: tl.tensor, scale: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    return to_e4m3(values.to(tl.float32) * tl.div_rn(1.0, scale)[:, None], B)
-
-
-@triton.jit
-def _in_blocks(values: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    return tl.reshape(values, [B.rows, B.chunk // B.block, B.block])
-
-
-@triton.jit
-def _encode_blockwise(values: tl.tensor, B: tl.constexpr) -> tl.tuple:
-    blocks = _scale(tl.max(_in_blocks(_magnitude(values), B), 2), B)
-    if B.ue8m0:  # Any bit of the mantissa carries into the exponent.
-        bits = (blocks.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
-        blocks = tl.where(blocks <= FLOAT32_MAX, bits.to(tl.float32, bitcast=True), blocks)
-    scaled = _in_blocks(values, B) * tl.div_rn(1.0, blocks)[:, :, None]
-    return to_e4m3(tl.reshape(scaled, values.shape), B), blocks
-
-
-@triton.jit
-def _encode_nvfp4(values: tl.tensor, B: tl.constexpr) -> tl.tuple:
-    amax = tl.max(_in_blocks(_magnitude(values), B), 2).to(tl.float32, bitcast=True)
-    blocks = to_e4m3(amax * (1 / E2M1_MAX), B)
-    size = from_e4m3(blocks).to(tl.float32)
-    # A block whose scale rounds to zero keeps only its signs.
-    scaled = _in_blocks(values, B) * tl.div_rn(1.0, tl.where(size > 0, size, 1.0))[:, :, None]
-    return to_e2m1_pairs(tl.reshape(scaled, values.shape)), blocks
-
-
-@triton.jit
-def _quantize_in_one_pass(
-    x: tl.tensor, given: tl.tensor, scratch: tl.tuple, rows: tl.tensor, tokens: tl.tensor,
-    B: tl.constexpr,
-) -> None:  # fmt: skip
-    """For schemes in which no scale depends on the whole row."""
-    REACH: tl.constexpr = (B.depth + B.chunk - 1) // B.chunk * B.chunk
-    PACK: tl.constexpr = 8 // B.bits
-    codes, scales, blocks = scratch
-    scale = tl.full([B.rows], 1, tl.float32)
-    if given is not None:
-        scale *= tl.load(given)
-    for start in range(0, B.depth, B.chunk):
-        source, inside = address(x, rows, tokens, start, B.depth, B.chunk, REACH)
-        values = tl.load(source, inside, 0.0).to(tl.float32)
-        if given is not None:  # Infinity must spoil its row, not saturate.
-            scaled = values * tl.div_rn(1.0, scale)[:, None]
-            values = tl.where(tl.abs(values) <= FLOAT32_MAX, scaled, float("nan"))
-        if B.block:
-            if B.bits == 4:
-                encoded, sizes = _encode_nvfp4(values, B)
-            else:
-                encoded, sizes = _encode_blockwise(values, B)
-            at, wanted = address(
-                blocks.to(tl.pointer_type(sizes.dtype)), rows, tokens, start // B.block,
-                B.blocks, B.chunk // B.block, REACH // B.block,
-            )  # fmt: skip
-            tl.store(at, sizes, wanted)
-        else:
-            encoded = to_e4m3(values, B)
-        target, fits = address(
-            codes.to(tl.pointer_type(tl.uint8)), rows, tokens, start // PACK,
-            B.depth // PACK, B.chunk // PACK, REACH // PACK,
-        )  # fmt: skip
-        tl.store(target, encoded, fits)
-    tl.store(scales + rows, scale, rows < tokens)
-
-
-@triton.jit
-def _quantize_rowwise(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
-    B: tl.constexpr,
-) -> None:  # fmt: skip
-    REACH: tl.constexpr = (B.depth + B.chunk - 1) // B.chunk * B.chunk
-    codes = codes.to(tl.pointer_type(tl.uint8))
-    if B.chunk >= B.depth:  # The rows fit in registers and are read once.
-        source, inside = address(x, rows, tokens, 0, B.depth, B.chunk, REACH)
-        values = tl.load(source, inside, 0.0)
-        scale = _scale(tl.max(_magnitude(values), 1), B)
-        target, inside = address(codes, rows, tokens, 0, B.depth, B.chunk, REACH)
-        tl.store(target, _encode(values, scale, B), inside)
+def _store(
+    values: tl.tensor,
+    scale: tl.tensor,
+    scratch: Tokens,
+    rows: tl.tensor,
+    M: tl.tensor,
+    start: tl.tensor,
+    CFG: tl.constexpr,
+) -> None:
+    """Encode a chunk of values whose row scales are `scale`, or else one."""
+    bytes = scratch.codes.to(tl.pointer_type(tl.uint8))
+    target, inside = _chunk(bytes, rows, M, start, CFG.format.code.packing, CFG)
+    values = values.to(tl.float32)
+    if scale is not None:
+        scaled = values * tl.div_rn(1.0, scale)[:, None]
+        if CFG.format.per_tensor:  # Infinity must spoil its row, not saturate.
+            scaled = tl.where(tl.abs(values) <= FLOAT32_MAX, scaled, float("nan"))
+        values = scaled
+    if CFG.format.block_size:
+        codes, sizes = CFG.encode(values, CFG)
+        base = scratch.block_scales.to(tl.pointer_type(sizes.dtype))
+        at, wanted = _chunk(base, rows, M, start, CFG.format.block_size, CFG)
+        tl.store(at, sizes, wanted)
     else:
-        largest = tl.full([B.rows], 0, tl.int32)
-        for start in range(0, B.depth, B.chunk):
-            source, inside = address(x, rows, tokens, start, B.depth, B.chunk, REACH)
-            largest = tl.maximum(largest, tl.max(_magnitude(tl.load(source, inside, 0.0)), 1))
-        scale = _scale(largest, B)
-        for start in range(0, B.depth, B.chunk):
-            source, inside = address(x, rows, tokens, start, B.depth, B.chunk, REACH)
-            target, inside = address(codes, rows, tokens, start, B.depth, B.chunk, REACH)
-            tl.store(target, _encode(tl.load(source, inside, 0.0), scale, B), inside)
-    tl.store(scales + rows, scale, rows < tokens)
+        codes = CFG.encode(values, CFG)
+    tl.store(target, codes, inside)
 
 
 @triton.jit
 def quantize_rows(
-    x: tl.tensor, given: tl.tensor, scratch: tl.tuple, block: tl.tensor, tokens: tl.tensor,
-    B: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write the codes, scales and block scales of `B.rows` tokens. `given` is their one scale."""
-    rows = block * B.rows + tl.arange(0, B.rows)
-    if given is not None or B.block:
-        _quantize_in_one_pass(x, given, scratch, rows, tokens, B)
+    x: tl.tensor,
+    tensor_scale: tl.tensor,
+    scratch: Tokens,
+    index: tl.tensor,
+    M: tl.tensor,
+    CFG: tl.constexpr,
+) -> None:
+    """Write the codes, scales and block scales of group number `index` of ROWS tokens."""
+    rows = index * CFG.ROWS + tl.arange(0, CFG.ROWS)
+    if CFG.format.per_tensor or CFG.format.block_size:  # No scale depends on the whole row.
+        scale = tl.full([CFG.ROWS], 1, tl.float32)
+        if tensor_scale is not None:
+            scale *= tl.load(tensor_scale)
+        for start in range(0, CFG.K, CFG.COLUMNS):
+            values = _load(x, rows, M, start, CFG)
+            _store(values, None if tensor_scale is None else scale, scratch, rows, M, start, CFG)
+    elif CFG.COLUMNS >= CFG.K:  # The rows fit in registers and are read once.
+        values = _load(x, rows, M, 0, CFG)
+        scale = scale_for(tl.max(magnitude(values), 1), CFG)
+        _store(values, scale, scratch, rows, M, 0, CFG)
     else:
-        _quantize_rowwise(x, scratch[0], scratch[1], rows, tokens, B)
+        amax = tl.full([CFG.ROWS], 0, tl.int32)
+        for start in range(0, CFG.K, CFG.COLUMNS):
+            amax = tl.maximum(amax, tl.max(magnitude(_load(x, rows, M, start, CFG)), 1))
+        scale = scale_for(amax, CFG)
+        for start in range(0, CFG.K, CFG.COLUMNS):
+            _store(_load(x, rows, M, start, CFG), scale, scratch, rows, M, start, CFG)
+    tl.store(scratch.scales + rows, scale, rows < M)

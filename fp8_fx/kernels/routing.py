@@ -5,40 +5,49 @@ and an expert with no tokens has no tile. Each program works this out for itself
 learns the counts.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 
+class Routing(NamedTuple):
+    ends: Any
+    owners: Any
+    experts: Any
+    M: Any
+
+
 @triton.jit
-def _groups(routes: tl.tuple, tokens: tl.tensor, B: tl.constexpr) -> tl.tuple:
+def _groups(routing: Routing, CFG: tl.constexpr) -> tl.tuple:
     """Each expert's first token, its end, and its count of tiles."""
-    ends, _, experts = routes
-    each = tl.arange(0, B.experts)
-    stops = tl.minimum(tl.load(ends + each, each < experts, 0), tokens)
+    ends, _, experts, M = routing
+    each = tl.arange(0, CFG.experts)
+    stops = tl.minimum(tl.load(ends + each, each < experts, 0), M)
     starts = tl.maximum(tl.load(ends + each - 1, (each > 0) & (each < experts), 0), 0)
-    return starts, stops, tl.cdiv(tl.maximum(stops - starts, 0), B.tokens)
+    return starts, stops, tl.cdiv(tl.maximum(stops - starts, 0), CFG.BLOCK_M)
 
 
 @triton.jit
-def padded_tokens(routes: tl.tuple, tokens: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    if B.grouped:
-        return tl.sum(_groups(routes, tokens, B)[2]) * B.tokens
-    elif B.experts:  # Unsorted tokens each have a tile.
-        return tokens * B.tokens
+def padded_tokens(routing: Routing, CFG: tl.constexpr) -> tl.tensor:
+    if CFG.grouped:
+        return tl.sum(_groups(routing, CFG)[2]) * CFG.BLOCK_M
+    elif CFG.experts:  # Unsorted tokens each have a tile.
+        return routing.M * CFG.BLOCK_M
     else:
-        return tokens
+        return routing.M
 
 
 @triton.jit
-def route(padded_row: tl.tensor, routes: tl.tuple, tokens: tl.tensor, B: tl.constexpr) -> tl.tuple:
+def route(padded_row: tl.tensor, routing: Routing, CFG: tl.constexpr) -> tl.tuple:
     """The expert of the tile at `padded_row`, its first token, and the end of its expert's."""
-    tile = padded_row // B.tokens
-    if B.grouped:
-        starts, stops, tiles = _groups(routes, tokens, B)
+    tile = padded_row // CFG.BLOCK_M
+    if CFG.grouped:
+        starts, stops, tiles = _groups(routing, CFG)
         within = tile - (tl.cumsum(tiles, 0) - tiles)
         mine = (within >= 0) & (within < tiles)
-        expert = tl.sum(tl.where(mine, tl.arange(0, B.experts), 0))
-        first = tl.sum(tl.where(mine, starts + within * B.tokens, 0))
+        expert = tl.sum(tl.where(mine, tl.arange(0, CFG.experts), 0))
+        first = tl.sum(tl.where(mine, starts + within * CFG.BLOCK_M, 0))
         return expert, first, tl.sum(tl.where(mine, stops, 0))
     else:
-        return tl.load(routes[1] + tile), tile, tile + 1
+        return tl.load(routing.owners + tile), tile, tile + 1

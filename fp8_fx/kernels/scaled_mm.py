@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8_fx.compat.tensors import scaled_mm
+from fp8_fx.formats.fp8 import FP8
 from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.launch import Quantizer
 from fp8_fx.kernels.problem import Operands, Problem, Runner
@@ -19,15 +20,15 @@ class ScaledMM:
     @staticmethod
     def refusal(problem: Problem, gpu: GPU) -> str | None:
         """Why the library cannot compute this problem with one rounding, if it cannot."""
-        if gpu.arch == "gfx942":
+        if gpu.architecture.fnuz:
             return "this card's library takes only fnuz codes"
-        if problem.scheme.block or problem.experts:
+        if not isinstance(problem.format, FP8) or problem.experts:
             return "it is used only for one matrix with row scales"
         if problem.activation or problem.gated or problem.residual:
             return "it has no epilogues"
         if problem.dtype != torch.bfloat16 or set(problem.biases) - {None, torch.bfloat16}:
             return "it needs a bf16 output and bias"
-        if any(size % 16 for size in (problem.depth, *problem.widths)):
+        if any(size % 16 for size in (problem.K, *problem.Ns)):
             return "it needs sizes that are multiples of 16"
         return None
 
@@ -52,7 +53,7 @@ class ScaledMM:
         return [
             scaled_mm(
                 rows,
-                weight.T,
+                weight.view(x.dtype).T,
                 row_scales,
                 scale.view(1, -1),
                 bias,

@@ -1,205 +1,240 @@
-"""Pure functions from a problem and a card to tile shapes."""
+"""Which tiles to try for a problem: a table for each architecture, and one check of resources."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from fp8_fx.formats.format import FLOAT32
 from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.problem import Problem
 
 FEW_TOKENS = 64
 
-# Time for one tokens × channels tile, relative to the others, as measured on an H100.
-_TILE_TIME = {(64, 64): 5.6, (128, 64): 8.3, (128, 128): 13.0, (128, 256): 23.0}
-
 
 @dataclass(frozen=True)
 class Tile:
-    tokens: int
-    channels: int  # of one weight; a gated tile holds two
-    step: int  # along K
-    warps: int
-    stages: int
+    BLOCK_M: int
+    BLOCK_N: int  # of one weight; a gated tile holds two
+    BLOCK_K: int
+    num_warps: int
+    num_stages: int
     swap: bool = False  # The weight is the left operand, which needs 64 rows.
     split_k: int = 1
     tma: bool = False
     persistent: bool = False
-    decode: bool = False  # Each program quantizes the only token for itself.
+    private_input: bool = False  # Each program quantizes the only token for itself.
 
     def __str__(self) -> str:
         switches = [name for name, value in vars(self).items() if value is True]
-        shape = f"{self.tokens}×{self.channels}×{self.step}"
-        sizes = f"warps={self.warps} stages={self.stages} split_k={self.split_k}"
+        shape = f"{self.BLOCK_M}×{self.BLOCK_N}×{self.BLOCK_K}"
+        sizes = f"warps={self.num_warps} stages={self.num_stages} split_k={self.split_k}"
         return " ".join([shape, sizes, *switches])
 
 
-def count_tiles(tokens: int, widths: tuple[int, ...], height: int, channels: int) -> int:
-    return -(-tokens // height) * sum(-(-width // channels) for width in widths)
+class Tiles(NamedTuple):
+    """The tiles of one kind of main loop. `_fit` adapts them to a problem."""
+
+    # Up to 64 tokens, which set BLOCK_M. Reading the weight is the limit.
+    few: Tile
+    # For more. Each has the relative time of one tile, by which the three best are ranked. Those
+    # with a time of 0 come first, in any case.
+    many: Mapping[Tile, float]
 
 
-def decodes(problem: Problem, gpu: GPU) -> bool:
-    """Whether the kernel decodes weights, because tensor cores cannot take them as they are."""
-    return not problem.scheme.quantizes_input or (problem.scheme.bits == 4 and not gpu.has_fp4)
+_FEW = Tile(FEW_TOKENS, 64, 256, 4, 5, swap=True)
+_FEW_SHORT = replace(_FEW, BLOCK_K=128)
+# A step of blockwise cannot be longer than a block, so it has more of them in flight.
+_FEW_BLOCKWISE = replace(_FEW_SHORT, num_stages=8)
+# These times were measured on an H100.
+_WIDE = {
+    Tile(64, 64, 256, 4, 6): 5.6,
+    Tile(128, 64, 256, 4, 6): 8.3,
+    Tile(128, 128, 128, 8, 6): 13.0,
+    Tile(128, 256, 128, 8, 6): 23.0,
+}
+# For loops with a second accumulator, or with operands in registers.
+_NARROW = {Tile(64, 64, 128, 8, 6): 5.6, Tile(128, 64, 128, 8, 6): 8.3}
+_MEDIUM = _NARROW | {Tile(128, 128, 128, 8, 6): 13.0}
+# Weights are dequantized in registers, where only the left operand may be.
+_DEQUANTIZED = Tiles(_FEW_SHORT, {Tile(128, 128, 64, 8, 4, swap=True): 0})
+
+_FROM_REGISTERS = {
+    "codes": Tiles(_FEW, _MEDIUM),
+    "precise": Tiles(_FEW, _MEDIUM),
+    "blockwise": Tiles(_FEW_BLOCKWISE, _NARROW),
+    # Block-scaled MMAs need 128 rows on sm_100.
+    "microscaled": Tiles(
+        Tile(FEW_TOKENS, 128, 256, 8, 5, swap=True), {Tile(128, 128, 256, 8, 4): 0}
+    ),
+    "dequantized": _DEQUANTIZED,
+}
+_FROM_SHARED_MEMORY = _FROM_REGISTERS | {
+    "codes": Tiles(_FEW, _WIDE),
+    "blockwise": Tiles(_FEW_BLOCKWISE, _MEDIUM),
+}
+TILES = {
+    **dict.fromkeys(("sm_80", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950"), _FROM_REGISTERS),
+    # Each step of blockwise waits for its product. Two small programs fill each other's gaps.
+    "sm_90": _FROM_SHARED_MEMORY
+    | {"blockwise": Tiles(_FEW_BLOCKWISE, {Tile(64, 128, 128, 4, 4): 0} | _MEDIUM)},
+    "sm_100": _FROM_SHARED_MEMORY,
+}
 
 
-def _wide_input(problem: Problem) -> bool:
-    return problem.input_dtype.itemsize == 4 and not problem.scheme.quantizes_input
+def main_loop(problem: Problem, gpu: GPU) -> str:
+    """What a step along K does, which decides the tiles."""
+    format = problem.format
+    if problem.weight_only or format.tensor_cores not in gpu.architecture.tensor_cores:
+        return "dequantized"  # It turns codes into 16-bit values, and multiplies those.
+    if format.is_microscaled:
+        return "microscaled"  # Tensor cores apply the block scales.
+    if format.block_size:
+        return "blockwise"  # It scales its product, and adds that to a second accumulator.
+    return "codes" if problem.setting.fast_accum else "precise"
+
+
+def count_tiles(M: int, Ns: tuple[int, ...], tile: Tile) -> int:
+    return -(-M // tile.BLOCK_M) * sum(-(-N // tile.BLOCK_N) for N in Ns)
 
 
 def candidate_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
     """Tiles worth timing. The first is the default."""
     if problem.experts:
-        return _expert_tiles(problem, gpu)
-    if problem.scheme.bits == 4 and not decodes(problem, gpu):
-        tiles = _block_scaled_tiles(problem, gpu)
-    elif problem.tokens > FEW_TOKENS and not decodes(problem, gpu):
-        tiles = _upright_tiles(problem, gpu)
-    elif problem.tokens > FEW_TOKENS and not _wide_input(problem):
-        # Codes are decoded in registers, so they stay the left operand. Before sm_90, the input
-        # is in registers too.
-        crowded = problem.gated and problem.scheme.bits == 4 and gpu.capability < 90
-        tokens, channels = 64 if crowded else 128, 64 if problem.gated else 128
-        tiles = [Tile(tokens, channels, 64, 8, 4, swap=True, tma=True)]
+        return list(dict.fromkeys(_expert_tiles(problem, gpu)))
+    table = TILES[gpu.family][main_loop(problem, gpu)]
+    if problem.M > FEW_TOKENS and not _multiplies_fp32(problem):
+        tiles = _many_token_tiles(table.many, problem, gpu)
     else:
-        tiles = _few_token_tiles(problem, gpu)
+        tiles = _few_token_tiles(table.few, problem, gpu)
     return list(dict.fromkeys(_fit(tile, problem, gpu) for tile in tiles))
 
 
 def _expert_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
     """Those of one matrix that is as wide as all the experts that a batch may reach."""
     # Loads are uneven, and a second tile of tokens would read the expert's weight again.
-    tokens = 2 * problem.tokens if problem.tokens <= FEW_TOKENS else problem.tokens
+    M = 2 * problem.M if problem.M <= FEW_TOKENS else problem.M
     reached = problem.experts if problem.grouped else min(problem.experts, 8)
-    widths = tuple(width * reached for width in problem.widths)
-    tiles = candidate_tiles(replace(problem, tokens=tokens, widths=widths, experts=0), gpu)
+    Ns = tuple(N * reached for N in problem.Ns)
+    tiles = candidate_tiles(replace(problem, M=M, Ns=Ns, experts=0), gpu)
     if any(problem.biases):  # Each token looks up its own, which needs the widest tile's registers.
-        widest = 64 if problem.gated else 128
-        tiles = [tile for tile in tiles if tile.channels <= widest] or tiles
+        tiles = [tile for tile in tiles if tile.BLOCK_N * _weights(problem) <= 128] or tiles
     # Tokens without an order have a tile each, which one program for each serves best.
-    return list(
-        dict.fromkeys(
-            replace(tile, split_k=1, persistent=tile.persistent and problem.grouped)
-            for tile in tiles
-        )
-    )
+    return [replace(x, split_k=1, persistent=x.persistent and problem.grouped) for x in tiles]
 
 
-def _block_scaled_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
-    """Block-scaled MMAs need 128 rows on sm_100."""
-    if problem.tokens > FEW_TOKENS:
-        narrow = problem.gated or any(width % 16 for width in problem.widths)
-        return [Tile(128, 64 if narrow else 128, 256, 8, 4, tma=True)]
-    tile = Tile(max(problem.tokens, 16), 128, 256, 8, 5, swap=True)
-    count = count_tiles(1, problem.output_widths, 1, tile.channels)
-    return [replace(tile, split_k=n) for n in (*_splits(problem, gpu, count)[:1], 1)]
+def _many_token_tiles(times: Mapping[Tile, float], problem: Problem, gpu: GPU) -> list[Tile]:
+    """Rank tiles by how many waves of them are needed, times the time for one."""
+    # The addresses of single-element loads and stores take the registers of the widest tiles.
+    widest = max(tile.BLOCK_N for tile in times)
+    narrower = {x: time for x, time in times.items() if widest > x.BLOCK_N}
+    if any(size % 16 for size in (problem.K, *problem.Ns)) and narrower:
+        times = narrower
+    fixed, ranked = [], []
+    for tile, time in times.items():
+        tile = replace(tile, BLOCK_N=tile.BLOCK_N // _weights(problem), tma=True)
+        waves = math.ceil(count_tiles(problem.M, problem.output_Ns, tile) / gpu.processors)
+        if time:
+            ranked.append((waves * time, replace(tile, persistent=waves > 1)))
+        else:
+            fixed.append(tile)
+    return fixed + [tile for _, tile in sorted(ranked, key=lambda pair: pair[0])[:3]]
 
 
-def _splits(problem: Problem, gpu: GPU, count: int) -> list[int]:
-    """Into how many parts K may be split when there are `count` tiles, most first."""
-    most = 1 if problem.gated else min(gpu.processors // count, problem.depth // 1024)
-    return [split for split in (8, 4, 2) if split <= most]
-
-
-def _few_token_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
-    """Reading the weight is the limit, so every processor should have many loads in flight."""
-    quantizes, scheme = not decodes(problem, gpu), problem.scheme
+def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
+    """Every processor should have many loads in flight."""
+    loop, format = main_loop(problem, gpu), problem.format
     # Products of fp32 run without tensor cores, and a block's has a second accumulator.
-    most = 32 if _wide_input(problem) and scheme.block else FEW_TOKENS
-    tokens = min(max(problem.tokens, 16), most)
-    count = count_tiles(problem.tokens, problem.output_widths, tokens, 64)
+    most = 32 if _multiplies_fp32(problem) and format.block_size else FEW_TOKENS
+    tile = replace(tile, BLOCK_M=min(max(problem.M, 16), most))
+    count = count_tiles(problem.M, problem.output_Ns, tile)
+    most_parts = 1 if problem.gated else min(gpu.processors // count, problem.K // 1024)
+    splits = [split for split in (8, 4, 2) if split <= most_parts]
+    if loop == "microscaled":
+        return [replace(tile, split_k=split) for split in (*splits[:1], 1)]
+
     # A second wave would leave most processors idle, so the programs share them instead.
     room = gpu.shared_memory // math.ceil(count / gpu.processors)
-    row_bytes = _row_bytes(tokens, 64, problem)
-    long = (quantizes and not scheme.block) or (scheme.bits == 4 and tokens == 16)
-    step = 256 if long and 4 * 256 * row_bytes <= room else 128
-    # A step of blockwise cannot be longer than a block, so it has more of them in flight.
-    stages = int(min(max(room // (step * row_bytes), 3), 8 if quantizes and scheme.block else 5))
-    crowded = problem.gated and scheme.block and tokens == FEW_TOKENS
-    if crowded and not gpu.has_async_mma:  # Operands are in registers too.
-        step = 64
-    tile = Tile(tokens, 64, step, 8 if crowded else 4, stages, swap=True, tma=tokens == FEW_TOKENS)
-
-    splits = _splits(problem, gpu, count)
-    # Adding up the parts costs about a microsecond, which only a long K repays.
-    repaid = [n for n in splits if not quantizes or problem.depth - problem.depth // n > 2048]
-    may_decode = scheme.quantizes_input and problem.tokens == 1
+    stage = _bytes_per_input(tile, problem)
+    long = tile.BLOCK_K > 128 or (format.code.packing > 1 and tile.BLOCK_M == 16)
+    BLOCK_K = 256 if long and 4 * 256 * stage <= room else 128
+    # Adding up the parts of split K costs about a microsecond, which only a long K repays.
+    repaid = [n for n in splits if loop == "dequantized" or problem.K - problem.K // n > 2048]
+    one_token = not problem.weight_only and problem.M == 1
     tile = replace(
-        tile, split_k=max(repaid, default=1), decode=may_decode and count <= gpu.processors
+        tile,
+        BLOCK_K=BLOCK_K,
+        num_stages=int(min(max(room // (BLOCK_K * stage), 3), tile.num_stages)),
+        tma=tile.BLOCK_M == FEW_TOKENS,
+        split_k=max(repaid, default=1),
+        private_input=one_token and count <= gpu.processors,
     )
+    if problem.gated and format.block_size and tile.BLOCK_M == FEW_TOKENS:  # short of registers
+        tile = replace(tile, num_warps=8, BLOCK_K=BLOCK_K if gpu.architecture.async_mma else 64)
+    longer = replace(tile, BLOCK_K=256, num_stages=5 if tile.BLOCK_M < FEW_TOKENS else 3)
     return [
         tile,
-        replace(tile, decode=may_decode and not tile.decode),
+        replace(tile, private_input=one_token and not tile.private_input),
         replace(tile, split_k=1 if repaid else max(splits, default=1)),
-        replace(tile, step=256, stages=5 if tokens < FEW_TOKENS else 3) if step < 256 else tile,
+        longer if tile.BLOCK_K < 256 else tile,
     ]
 
 
-def _row_bytes(tokens: int, channels: int, problem: Problem) -> float:
-    """Shared memory for one element of K, in one pipeline stage."""
-    code = 0.625 if problem.scheme.bits == 4 else 1  # with block scales, which are staged twice
-    input_size = code if problem.scheme.quantizes_input else problem.input_dtype.itemsize
-    return tokens * input_size + channels * code * (2 if problem.gated else 1)
-
-
-def _upright_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
-    """Rank shapes by how many waves of tiles they need, times the time for one."""
-    weights = 2 if problem.gated else 1
-    # Promoting to fp32 needs a second accumulator, and older MMAs keep operands in registers.
-    roomy = gpu.has_async_mma and problem.setting.fast_accum and not problem.scheme.block
-    # So do the addresses of single-element loads and stores.
-    aligned = not any(size % 16 for size in (problem.depth, *problem.widths))
-
-    def count(shape: tuple[int, int]) -> int:
-        return count_tiles(problem.tokens, problem.output_widths, shape[0], shape[1] // weights)
-
-    widest = 64 << (roomy + aligned)
-    if problem.scheme.block and not gpu.has_async_mma:
-        widest = 64
-    shapes = [shape for shape in _TILE_TIME if shape[1] <= widest]
-    shapes.sort(key=lambda shape: math.ceil(count(shape) / gpu.processors) * _TILE_TIME[shape])
-    tiles = []
-    if problem.scheme.block and gpu.capability == 90 and aligned:
-        # Each step waits for its product. Two programs fit a processor, and fill each other's gaps.
-        tiles.append(Tile(64, 128 // weights, 128, 4, 4, tma=True))
-    for tokens, channels in shapes[:3]:
-        large = channels >= 128 or not roomy
-        tile = Tile(tokens, channels // weights, 128 if large else 256, 8 if large else 4, 6)
-        persistent = count((tokens, channels)) > gpu.processors
-        tiles.append(replace(tile, tma=True, persistent=persistent))
-    return tiles
-
-
 def _fit(tile: Tile, problem: Problem, gpu: GPU) -> Tile:
-    """Drop what the card or the shape cannot do, and keep the pipeline within shared memory."""
-    scheme = problem.scheme
-    aligned = problem.depth * scheme.bits // 8 % 16 == 0
-    # On sm_120, Triton 3.6 makes each TMA load spill to local memory.
-    tma = tile.tma and gpu.has_async_mma and aligned
-    row_bytes = _row_bytes(tile.tokens, tile.channels, problem)
+    """Drop what the GPU or the shape cannot do, and stay within registers and shared memory."""
+    format, loop = problem.format, main_loop(problem, gpu)
+    if format.is_microscaled and problem.M > FEW_TOKENS:
+        if loop == "microscaled" and any(N % 16 for N in problem.Ns):
+            tile = replace(tile, BLOCK_N=64)
+        if loop == "dequantized" and problem.gated and not gpu.architecture.dependent_launch:
+            tile = replace(tile, BLOCK_M=min(tile.BLOCK_M, 64))  # The input is in registers too.
+    aligned = problem.K // format.code.packing % 16 == 0
+    tma = tile.tma and gpu.architecture.async_mma and aligned
+    BLOCK_K = min(tile.BLOCK_K, max(1 << (problem.K - 1).bit_length(), 32))
+    if not aligned or _multiplies_fp32(problem):  # Such tiles pass through registers.
+        BLOCK_K = min(BLOCK_K, 32)
+    if format.block_scale == FLOAT32:  # A step has one block scale.
+        BLOCK_K = min(BLOCK_K, format.block_size)
+    shortest = 128 if loop == "microscaled" else 32  # Those MMAs take four block scales at a time.
+    BLOCK_K = max(BLOCK_K, shortest)
+
     # A persistent program stages its output while the next tile's loads are in flight.
-    staging = tile.tokens * min(tile.channels, 128) * problem.dtype.itemsize
+    staging = tile.BLOCK_M * min(tile.BLOCK_N, 128) * problem.dtype.itemsize
     room = gpu.shared_memory - 1024 - (staging if tile.persistent and tma else 0)
-    step = min(tile.step, max(1 << (problem.depth - 1).bit_length(), 32))
-    # Unaligned rows and fp32 products pass through registers.
-    if not aligned or _wide_input(problem):
-        step = min(step, 32)
-    if scheme.block_rows > 1:  # A step has one block scale.
-        step = min(step, scheme.block)
-    # Block-scaled MMAs take 64 inputs at a time.
-    shortest = 128 if scheme.bits == 4 and not decodes(problem, gpu) else 32
-    step = max(step, shortest)
-    while 3 * step * row_bytes > room and step > shortest:
-        step //= 2
-    stages = min(tile.stages, int(room / (step * row_bytes))) if gpu.capability else 2
-    return replace(tile, step=step, stages=stages, tma=tma, persistent=tile.persistent and tma)
+    stage = _bytes_per_input(tile, problem)
+    while 3 * BLOCK_K * stage > room and shortest < BLOCK_K:
+        BLOCK_K //= 2
+    num_stages = min(tile.num_stages, int(room / (BLOCK_K * stage))) if gpu.capability else 2
+    persistent = tile.persistent and tma
+    return replace(tile, BLOCK_K=BLOCK_K, num_stages=num_stages, tma=tma, persistent=persistent)
 
 
-def quantizer_block(problem: Problem, warps: int, programs: int) -> tuple[int, int]:
+def _weights(problem: Problem) -> int:
+    """How many weights one tile multiplies by."""
+    return 2 if problem.gated else 1
+
+
+def _multiplies_fp32(problem: Problem) -> bool:
+    return problem.weight_only and problem.input_dtype.itemsize == 4
+
+
+def _bytes_per_input(tile: Tile, problem: Problem) -> float:
+    """Shared memory for one element of K, in one pipeline stage."""
+    format = problem.format
+    # Microscaled block scales are staged twice.
+    code = 1 / format.code.packing + (2 / format.block_size if format.is_microscaled else 0)
+    x = problem.input_dtype.itemsize if problem.weight_only else code
+    return tile.BLOCK_M * x + tile.BLOCK_N * code * _weights(problem)
+
+
+def quantizer_tile(problem: Problem, num_warps: int, programs: int) -> tuple[int, int]:
     """The rows and columns that a program quantizes at a time, all held in registers."""
+    format, threads = problem.format, num_warps * 32
     # 256 bytes a thread in vector loads; a thread that loads single elements holds fewer.
-    capacity = warps * 32 * (16 if problem.depth % 16 else 256 // problem.input_dtype.itemsize)
-    if problem.scheme.block or problem.scheme.per_tensor:  # They hold fp32, and read rows once.
-        capacity = min(capacity, warps * 32 * 32)
-    columns = max(min(1 << (problem.depth - 1).bit_length(), capacity), problem.scheme.block)
-    tokens = problem.tokens * (problem.experts if problem.grouped else 1)
+    capacity = threads * (16 if problem.K % 16 else 256 // problem.input_dtype.itemsize)
+    if format.block_size or format.per_tensor:  # They hold fp32, and read rows once.
+        capacity = min(capacity, threads * 32)
+    columns = max(min(1 << (problem.K - 1).bit_length(), capacity), format.block_size)
+    tokens = problem.M * (problem.experts if problem.grouped else 1)
     rows = 1 << (math.ceil(tokens / programs) - 1).bit_length()
     return min(rows, capacity // columns, 32), columns

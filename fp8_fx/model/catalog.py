@@ -132,7 +132,7 @@ class Catalog:
     def is_linear(self, place: Place) -> bool:
         """Whether a weight is known to be a linear's without seeing a graph."""
         module = self.modules[place.path]
-        projects = isinstance(module, nn.MultiheadAttention) and "proj" in place.attribute
+        projects = isinstance(module, nn.MultiheadAttention) and "weight" in place.attribute
         stacked = holds_experts(module) and place.attribute.endswith("_proj")
         return projects or stacked or (is_linear(module) and place.attribute == "weight")
 

@@ -90,13 +90,13 @@ def _parse(key: str, value: Any) -> Setting | None:
     for switch in ("fast_accum", "ue8m0"):
         if not isinstance(getattr(setting, switch), bool):
             raise refuse(f"{switch} must be True or False, not {fields[switch]!r}.")
-    if setting.ue8m0 and SCHEMES[setting.scheme].block_rows == 1:
+    if setting.ue8m0 and not hasattr(SCHEMES[setting.scheme].weights, "ue8m0"):
         raise refuse(f"ue8m0 is a format of blockwise scales, not of {setting.scheme!r}.")
     bound = setting.scale_ub
     if bound is None:
         return setting
     if isinstance(bound, bool) or not isinstance(bound, int | float) or not 0 < bound < math.inf:
         raise refuse(f"scale_ub must be a positive number, not {bound!r}.")
-    if not SCHEMES[setting.scheme].quantizes_input:
+    if setting.input_format is None:
         raise refuse(f"scale_ub bounds activations, which {setting.scheme!r} leaves alone.")
     return dataclasses.replace(setting, scale_ub=float(bound))

@@ -108,9 +108,13 @@ def forget(model: nn.Module) -> None:
 
 
 def add(
-    owner: Any, modules: Mapping[str, Any], options: str, graph: Graph,
-    layer_names: Mapping[int, str], layers: list[Layer],
-) -> None:  # fmt: skip
+    owner: Any,
+    modules: Mapping[str, Any],
+    options: str,
+    graph: Graph,
+    layer_names: Mapping[int, str],
+    layers: list[Layer],
+) -> None:
     owned_records = records_of(owner, options)
     owned_records.graphs.setdefault(graph, {})[tuple(layer_names.items())] = layer_names
     if graph.graph_break:

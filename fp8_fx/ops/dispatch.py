@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import E4M3, Operands, Problem, bucket
+from fp8_fx.kernels.problem import Operands, Problem, bucket
 from fp8_fx.ops.usage import usage_of
 from fp8_fx.tuning.probe import Size
 from fp8_fx.tuning.select import Choice, choose
@@ -18,8 +18,8 @@ library = torch.library.Library("fp8_fx", "DEF")
 # Each argument costs time on every call, so what only some schemes need comes last.
 library.define(
     "launch(str call, Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, "
-    "Tensor? x_scale=None, Tensor? residual=None, Tensor[]? blocks=None, Tensor? x_blocks=None, "
-    "Tensor? ends=None, Tensor? owners=None) -> Tensor[]",
+    "Tensor? x_scale=None, Tensor? residual=None, Tensor[]? block_scales=None, "
+    "Tensor? x_block_scales=None, Tensor? ends=None, Tensor? owners=None) -> Tensor[]",
     tags=[torch.Tag.needs_contiguous_strides],
 )
 
@@ -30,20 +30,23 @@ choices: dict[tuple[str, int, torch.device], Choice] = {}
 @functools.cache
 def describe(problem: Problem, kernel: str) -> str:
     """One string is far cheaper to dispatch and to look up than a dozen arguments."""
-    return json.dumps([dataclasses.astuple(problem)[1:], kernel], default=str)
+    fields, defaults = (dataclasses.asdict(x) for x in (problem, Problem(K=0, Ns=())))
+    changed = {key: value for key, value in fields.items() if value != defaults[key] and key != "M"}
+    return json.dumps([changed, kernel], default=str)
 
 
 @functools.cache
-def parse(call: str, tokens: int = 1) -> tuple[Problem, str]:
-    def as_dtype(name: str | None) -> Any:
-        return name and getattr(torch, name.removeprefix("torch."))
+def parse(call: str, M: int = 1) -> tuple[Problem, str]:
+    def restored(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(restored, value))
+        if isinstance(value, dict):
+            return Setting(**value)
+        is_dtype = isinstance(value, str) and value.startswith("torch.")
+        return getattr(torch, value.removeprefix("torch.")) if is_dtype else value
 
     fields, kernel = json.loads(call)
-    depth, widths, input_dtype, dtype, setting, biases, activation, gated, residual, *rest = fields
-    return Problem(
-        tokens, depth, tuple(widths), as_dtype(input_dtype), as_dtype(dtype), Setting(*setting),
-        tuple(map(as_dtype, biases)), activation, gated, as_dtype(residual), *rest,
-    ), kernel  # fmt: skip
+    return Problem(M=M, **{key: restored(value) for key, value in fields.items()}), kernel
 
 
 def run(problem: Problem, kernel: str, operands: Operands) -> list[Tensor]:
@@ -53,18 +56,6 @@ def run(problem: Problem, kernel: str, operands: Operands) -> list[Tensor]:
         return None if value is None else value.contiguous()
 
     return torch.ops.fp8_fx.launch.default(describe(problem, kernel), *dense(operands))
-
-
-def typed(
-    x: Tensor, codes: Any, scales: Any, biases: Any, x_scale: Any = None, residual: Any = None,
-    blocks: Any = None, *rest: Any,
-) -> Operands:  # fmt: skip
-    """Undo the passing of e4m3 as bytes. Where block scales are bytes, the codes are e2m1."""
-    if blocks and blocks[0].itemsize == 1:
-        blocks = [each.view(E4M3) for each in blocks]
-    else:
-        codes = [each.view(E4M3) for each in codes]
-    return Operands(x, codes, scales, biases, x_scale, residual, blocks or (), *rest)
 
 
 def _launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
@@ -77,7 +68,7 @@ def _launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
             return _launch(call, x, *arguments)
     if x.storage_offset() * x.itemsize % 16:  # TMA needs an aligned start.
         x = x.clone()
-    operands = typed(x, *arguments)
+    operands = Operands(x, *arguments)
     share = tokens
     if operands.ends is not None:
         share = -(-tokens // len(operands.ends))
@@ -99,7 +90,7 @@ def _launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
 
 def _empty_outputs(call: str, x: Tensor, *_: Any) -> list[Tensor]:
     problem, _kernel = parse(call)
-    return [x.new_empty((*x.shape[:-1], n), dtype=problem.dtype) for n in problem.output_widths]
+    return [x.new_empty((*x.shape[:-1], n), dtype=problem.dtype) for n in problem.output_Ns]
 
 
 library.impl("launch", _launch, "CompositeExplicitAutograd")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import Operands, Packed, Problem
-from fp8_fx.ops.dispatch import run, typed
+from fp8_fx.kernels.problem import Operands, Problem
+from fp8_fx.ops.dispatch import run
 
 
 def run_with_gradient(
@@ -25,12 +25,16 @@ def run_with_gradient(
         return [y.to(problem.dtype) for y in outputs]
     with torch.no_grad():
         outputs = run(problem, kernel, operands)
-    parts = zip(outputs, operands.weights, operands.biases, weights, strict=True)
+    # Codes stay as they came, perhaps as bytes, until a backward pass needs them.
+    stored = zip(
+        operands.codes, operands.scales, *filter(None, [operands.block_scales]), strict=True
+    )
+    parts = zip(outputs, stored, operands.biases, weights, strict=True)
     return [
         _StraightThrough.apply(
-            (y, problem, operands, packed), operands.x, weight, bias, operands.residual
+            (y, problem, operands, quantized), operands.x, weight, bias, operands.residual
         )
-        for y, packed, bias, weight in parts
+        for y, quantized, bias, weight in parts
     ]
 
 
@@ -40,23 +44,23 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        launch: tuple[Tensor, Problem, Operands, Packed],
+        launch: tuple[Tensor, Problem, Operands, tuple[Tensor, ...]],
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
     ) -> Tensor:
         # As an argument of its own, the output would come back as a view that refuses writes.
-        y, problem, operands, packed = launch
+        y, problem, operands, quantized = launch
         _, needs_x, needs_weight, _, _ = ctx.needs_input_grad
         ctx.shapes = x.shape, None if residual is None else residual.shape
-        ctx.experts = len(packed.codes) if problem.experts else 0
-        if needs_weight and problem.prequantized and operands.x_scale is not None:
-            x = reference.dequantize(x, operands.x_scale, operands.x_blocks)
+        ctx.format, ctx.experts = problem.format, len(quantized[0]) if problem.experts else 0
+        if needs_weight and problem.prequantized:
+            x = operands.quantized_input(problem.setting).dequantize()
         # The FP8 copy of an ordinary weight may be requantized before backward, so it is not saved.
-        stored = [t for t in packed if t is not None] if needs_x and weight is None else []
+        stored = quantized if needs_x and weight is None else ()
         ctx.save_for_backward(
-            x.reshape(-1, problem.depth).to(y.dtype) if needs_weight else None,
+            x.reshape(-1, problem.K).to(y.dtype) if needs_weight else None,
             weight if needs_x else None,
             operands.ends,
             operands.owners,
@@ -75,11 +79,7 @@ class _StraightThrough(torch.autograd.Function):
         grad = grad.reshape(-1, grad.shape[-1])
         grad_x = grad_weight = None
         if needs_x:
-            if stored:
-                codes, scale, *blocks = stored
-                (packed,) = typed(grad, [codes], [scale], (), None, None, blocks).weights
-                weight = reference.dequantize(*packed)
-            weight = weight.to(grad.dtype)
+            weight = (ctx.format.wrap(*stored).dequantize() if stored else weight).to(grad.dtype)
             grad_x = _through_experts(grad, weight, ends, owners) if experts else grad @ weight
             grad_x = grad_x.view(x_shape)
         if needs_weight:

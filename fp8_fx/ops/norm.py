@@ -17,9 +17,15 @@ library.define(
 
 
 def _empty_outputs(
-    y: Tensor, bias: Tensor | None, residual: Tensor, weight: Tensor | None, eps: float,
-    dtype: torch.dtype, residual_dtype: torch.dtype, kernel: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    y: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    residual_dtype: torch.dtype,
+    kernel: str,
+) -> tuple[Tensor, Tensor]:
     vectors = [each.shape for each in (bias, weight) if each is not None]
     if residual.shape != y.shape or any(shape != y.shape[-1:] for shape in vectors):
         raise ValueError("fp8_fx.add_rms_norm: the shapes must be [..., N] and [N]")
@@ -27,9 +33,15 @@ def _empty_outputs(
 
 
 def _add_rms_norm(
-    y: Tensor, bias: Tensor | None, residual: Tensor, weight: Tensor | None, eps: float,
-    dtype: torch.dtype, residual_dtype: torch.dtype, kernel: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    y: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    residual_dtype: torch.dtype,
+    kernel: str,
+) -> tuple[Tensor, Tensor]:
     tensors: Any = [t if t is None else t.contiguous() for t in (y, bias, residual, weight)]
     outputs = _empty_outputs(*tensors, eps, dtype, residual_dtype, kernel)  # type: ignore[call-arg]
     if not y.numel() or kernel_on(y.device, kernel) == "reference":

@@ -32,12 +32,12 @@ def fuse_biases(graph: fx.Graph) -> None:
         width = example(add).shape[-1]
         is_vector = nodes.same_sizes(value.shape, [*[1] * (value.ndim - 1), width])
         # With one token, an activation shaped [1, 1, N] is better served as a residual.
-        if not is_vector or call.args[3] != [None] or _is_activation(bias):
+        if not is_vector or calls.arguments(call).biases != [None] or _is_activation(bias):
             continue
         if value.ndim > 1:
             bias = nodes.insert_method(add, bias, "flatten")
         calls.absorb(call, links, add)
-        call.update_arg(3, [bias])
+        calls.update(call, biases=[bias])
         calls.note(call, "bias")
     _fuse_expert_biases(graph)
 
@@ -49,14 +49,14 @@ def _fuse_expert_biases(graph: fx.Graph) -> None:
         table, owners = picked.all_input_nodes
         shape = (call.meta[calls.NOTE][0].experts, example(add).shape[-1])
         if (
-            call.args[3] == [None]
+            calls.arguments(call).biases == [None]
             and call.kwargs.get("owners", owners) is owners
             and effects.can_move(picked, add)
             and nodes.same_sizes(example(table).shape, shape)
             and nodes.same_sizes(example(picked).shape, example(add).shape)
         ):
             calls.absorb(call, links, add)
-            call.update_arg(3, [table])
+            calls.update(call, biases=[table])
             call.update_kwarg("owners", owners)
             calls.note(call, "bias")
             nodes.drop_unused(picked)

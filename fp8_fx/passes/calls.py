@@ -1,13 +1,13 @@
 """Calls of the FP8 op in a graph, and the steps that fusions share."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from fp8_fx import ops
 from fp8_fx.compat.graphs import is_plain
-from fp8_fx.kernels.problem import FLOATS
+from fp8_fx.formats.format import FLOATS
 from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
 
@@ -21,6 +21,24 @@ class Note:
     position: int  # of the weight among the original graph's inputs
     fused: list[str] = field(default_factory=list)
     experts: int = 0  # how many matrices a stacked weight has
+
+
+class Arguments(NamedTuple):
+    """The positional arguments of `fp8_fx.linear`. Each list has an item for each weight."""
+
+    x: fx.Node
+    codes: list[fx.Node]
+    scales: list[fx.Node]
+    biases: list[fx.Node | None]
+    weights: list[fx.Node | None]  # the unquantized ones, for the gradient
+
+
+def arguments(call: fx.Node) -> Arguments:
+    return Arguments._make(call.args)
+
+
+def update(call: fx.Node, **changes: Any) -> None:
+    call.args = tuple(arguments(call)._replace(**changes))
 
 
 def calls(graph: fx.Graph) -> list[fx.Node]:
@@ -104,18 +122,19 @@ def absorb(call: fx.Node, links: list[fx.Node], consumer: fx.Node) -> None:
 
 def join_weights(call: fx.Node, other: fx.Node) -> None:
     """Append the weights of `other` to those of `call`."""
-    for position in (1, 2, 3, 4):
-        call.update_arg(position, [*call.args[position], *other.args[position]])  # type: ignore[misc]
-    if "blocks" in call.kwargs:
-        call.update_kwarg("blocks", [*call.kwargs["blocks"], *other.kwargs["blocks"]])  # type: ignore[misc]
+    lists: Any = zip(arguments(call)[1:], arguments(other)[1:], strict=True)
+    call.args = (arguments(call).x, *([*ours, *theirs] for ours, theirs in lists))
+    if "block_scales" in call.kwargs:
+        both: Any = [each.kwargs["block_scales"] for each in (call, other)]
+        call.update_kwarg("block_scales", [*both[0], *both[1]])
     call.meta[NOTE] = [*call.meta[NOTE], *other.meta[NOTE]]
 
 
 def settings(call: fx.Node) -> tuple[Any, ...]:
     """Equal for calls that one launch can serve."""
-    shared = {k: v for k, v in call.kwargs.items() if k not in ("activation", "blocks")}
+    shared = {k: v for k, v in call.kwargs.items() if k not in ("activation", "block_scales")}
     return (
-        call.args[0],
+        arguments(call).x,
         call.meta[NOTE][0].experts,
         *sorted(shared.items(), key=lambda item: item[0]),
     )

@@ -1,52 +1,31 @@
-"""The ways to spell a product with a weight, and which argument plays which part in each."""
+"""Which products in a graph have the form of a linear or of experts, and why others do not."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fp8_fx.model.records import Reason
+from fp8_fx.ops.products import Product, product_of
 from fp8_fx.passes import nodes
-from fp8_fx.passes.nodes import argument, example, name_of
+from fp8_fx.passes.nodes import example, name_of
 
 AS_LINEAR = "Write it as F.linear(x, weight, bias)."
 _AS_GROUPED = (
     "Use grouped_mm; in transformers, call model.set_experts_implementation('grouped_mm')."
 )
-# The keywords of the arguments that we understand, in order, and the part that each plays.
-FORMS = {
-    "linear": {"input": "x", "weight": "operand", "bias": "bias"},
-    "addmm": {"input": "bias", "mat1": "x", "mat2": "operand"},
-    "mm": {"input": "x", "mat2": "operand"},
-    "matmul": {"input": "x", "other": "operand"},
-    "bmm": {"input": "x", "mat2": "operand"},
-    "grouped_mm": {"mat_a": "x", "mat_b": "operand", "offs": "ends"},
-    "_grouped_mm": {"input": "x", "mat2": "operand", "offs": "ends"},
-    "transformers::grouped_mm_fallback": {"input": "x", "weight": "operand", "offs": "ends"},
-}
 
 
-class Product(NamedTuple):
-    x: fx.Node
-    operand: fx.Node  # the weight as the call sees it, or the stack that `owners` picks from
-    flipped: bool  # The operand is [inputs, outputs].
-    bias: fx.Node | None = None
-    ends: fx.Node | None = None  # where each expert's tokens end
-    owners: fx.Node | None = None  # each token's expert
-
-
-def parts_of(node: fx.Node) -> dict[str, Any]:
-    form = FORMS[name_of(node)]
-    return {part: argument(node, at, keyword) for at, (keyword, part) in enumerate(form.items())}
+def product_at(node: fx.Node) -> Product:
+    return product_of(name_of(node), node.args, node.kwargs)
 
 
 def read_product(node: fx.Node, origins: Mapping[fx.Node, Any]) -> Product | Reason:
     """`origins` has the weights behind each value that depends on no activation."""
     name = name_of(node)
-    product = Product(**parts_of(node), flipped=name != "linear")
-    extras = [each for keyword, each in node.kwargs.items() if keyword not in FORMS[name]]
-    if any(each not in (1, None) for each in extras) or node.args[len(FORMS[name]) :]:
+    product = product_at(node)
+    if not product.plain:
         why = "the call has `alpha`, `beta`, `out`, `out_dtype` or a grouped `bias`"
         return Reason(why, AS_LINEAR)
     if name != "linear" and not origins.get(product.operand):

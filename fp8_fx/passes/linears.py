@@ -14,11 +14,11 @@ from torch import fx
 from fp8_fx import ops
 from fp8_fx.compat.graphs import make_static
 from fp8_fx.compat.sharding import local
-from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels.problem import block_rows
+from fp8_fx.formats.format import scales_of_rows
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.ops.products import Product
 from fp8_fx.passes import nodes
 from fp8_fx.passes.calls import NOTE, Note
-from fp8_fx.passes.forms import Product
 from fp8_fx.passes.match import Match, survey
 from fp8_fx.passes.nodes import example
 from fp8_fx.weights.packing import Window, oriented
@@ -34,7 +34,7 @@ class WeightPlan(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """An added input: one field of a `Packed`."""
+    """An added input: one field of a `Quantized`."""
 
     position: int  # of the weight among the original inputs
     window: Window | None  # None for an input scale
@@ -59,14 +59,16 @@ def replace_linears(
             make_static(inputs[-1])
         return added[slot]
 
-    def blocks_for(match: Match, height: int) -> fx.Node:
+    def block_scales_for(match: Match, height: int) -> fx.Node:
         position, (transposed, start, stop) = positions[match.source], match.window
         if start % height == 0:
-            return input_for(Slot(position, match.window, "blocks"))
+            return input_for(Slot(position, match.window, "block_scales"))
         # No view of the scales starts inside a block, and a copy would go stale.
         outputs = oriented(local(example(match.source)).shape, transposed)[0]
-        whole = input_for(Slot(position, Window(transposed, 0, outputs), "blocks"))
-        return nodes.insert(match.node, block_rows, whole, outputs, start, stop, value=None)
+        whole = input_for(Slot(position, Window(transposed, 0, outputs), "block_scales"))
+        return nodes.insert(
+            match.node, scales_of_rows, whole, height, outputs, start, stop, value=None
+        )
 
     matches = [match for match in survey(module).matches if positions[match.source] in plans]
     replaced: dict[fx.Node, fx.Node] = {}  # One match's result may be the next one's input.
@@ -76,8 +78,8 @@ def replace_linears(
         product = Product._make(replaced.get(each, each) for each in match.product)  # type: ignore[arg-type]
         codes, scale = (input_for(Slot(position, match.window, f)) for f in ("codes", "scale"))
         keywords = _keywords(match, setting, kernel)
-        if SCHEMES[setting.scheme].block:
-            keywords["blocks"] = [blocks_for(match, SCHEMES[setting.scheme].block_rows)]
+        if setting.weight_format.block_size:
+            keywords["block_scales"] = [block_scales_for(match, setting.weight_format.block_rows)]
         if input_scale is not None:
             keywords["input_scale"] = input_for(Slot(input_scale, None, "input_scale"))
 
@@ -85,9 +87,16 @@ def replace_linears(
         if product.owners is not None:  # Each token is a matrix of one row or one column.
             x, value = nodes.insert_method(node, x, "squeeze", single), value.squeeze(single)
         call = nodes.insert(
-            node, ops.linear, x, [codes], [scale], [product.bias], [_for_gradient(match)],
-            value=[value], **keywords,
-        )  # fmt: skip
+            node,
+            ops.linear,
+            x,
+            [codes],
+            [scale],
+            [product.bias],
+            [_for_gradient(match)],
+            value=[value],
+            **keywords,
+        )
         weight = example(product.operand)
         experts = len(weight) if weight.ndim == 3 else 0
         call.meta[NOTE] = [Note(position, ["bias"] if product.bias else [], experts)]

@@ -10,11 +10,12 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from fp8_fx.compat.graphs import is_higher_order, is_plain, is_static
 from fp8_fx.compat.sharding import local
 from fp8_fx.compat.tensors import tree_leaves
-from fp8_fx.kernels.problem import E4M3, FLOATS
+from fp8_fx.formats.format import E4M3, FLOATS
 from fp8_fx.model.records import Reason
 from fp8_fx.ops.attention import SPELLED_OUT
+from fp8_fx.ops.products import FORMS, Product
 from fp8_fx.passes import effects, nodes
-from fp8_fx.passes.forms import AS_LINEAR, FORMS, Product, parts_of, read_product
+from fp8_fx.passes.forms import AS_LINEAR, product_at, read_product
 from fp8_fx.passes.nodes import example, name_of
 from fp8_fx.weights.packing import Window, find_window, oriented
 from fp8_fx.weights.tensor import FP8Weight
@@ -60,7 +61,7 @@ def survey(module: fx.GraphModule) -> Survey:
             if isinstance(outcome, Match):
                 found.matches.append(outcome)
                 continue
-            operands = [parts_of(node)[part] for part in ("x", "operand")]
+            operands = list(product_at(node)[:2])
             operands = operands[1:] if origins.get(operands[1]) else operands
         elif name in _OTHER_PRODUCTS:
             outcome = Reason(f"it is used by `{name}`, in a form that is not rewritten", AS_LINEAR)
@@ -119,14 +120,14 @@ def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Mat
     product = read_product(node, origins)
     if isinstance(product, Reason):
         return product
-    x, operand, flipped, bias, _, owners = product
+    x, operand, flipped, bias, _, owners, _ = product
     source = origins[operand][0]
     weight = local(example(source))
     values = [example(each) for each in (x, bias, node) if each is not None]
     if not all(map(is_plain, values)) or not (is_plain(weight) or isinstance(weight, FP8Weight)):
         why = "an operand is sparse, nested, vmapped, oddly sharded or of a tensor subclass"
         return Reason(why, "Use ordinary dense tensors.")
-    takes_codes = isinstance(weight, FP8Weight) and example(x).dtype == E4M3
+    takes_codes = isinstance(weight, FP8Weight) and example(x).dtype == E4M3.dtype
     for value in (weight, *values[takes_codes:]):
         if value.dtype not in FLOATS:
             return Reason(f"it works in {value.dtype}", "Use bfloat16, float16 or float32.")

@@ -11,7 +11,7 @@ from torch import fx
 
 from fp8_fx import ops
 from fp8_fx.compat.graphs import is_plain
-from fp8_fx.kernels.problem import FLOATS
+from fp8_fx.formats.format import FLOATS
 from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
 
@@ -55,9 +55,18 @@ def fuse_norms(graph: fx.Graph) -> None:
             continue
         values = [example(last), example(add)]
         fused = nodes.insert(
-            last, ops.add_rms_norm, links[-1], bias, residual, norm.weight, norm.eps,
-            values[0].dtype, values[1].dtype, call.kwargs.get("kernel", "auto"), value=values,
-        )  # fmt: skip
+            last,
+            ops.add_rms_norm,
+            links[-1],
+            bias,
+            residual,
+            norm.weight,
+            norm.eps,
+            values[0].dtype,
+            values[1].dtype,
+            call.kwargs.get("kernel", "auto"),
+            value=values,
+        )
         normed, new_residual = (nodes.insert_item(last, fused, index) for index in range(2))
         last.replace_all_uses_with(normed)
         for step in reversed(norm.steps):

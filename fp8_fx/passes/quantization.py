@@ -9,15 +9,15 @@ from typing import Any
 from torch import fx
 
 from fp8_fx import ops
+from fp8_fx.formats.format import FLOATS
 from fp8_fx.kernels.devices import gpu_of
-from fp8_fx.kernels.problem import FLOATS
 from fp8_fx.passes import calls, effects, nodes
 
 
 def expose_quantization(graph: fx.Graph) -> None:
     done: dict[Any, list[fx.Node]] = {}
     for call in calls.calls(graph):
-        x: Any = call.args[0]
+        x = calls.arguments(call).x
         value, bound = nodes.example(x), call.kwargs.get("scale_ub")
         # A gradient must reach `x` itself, and Inductor casts to e4m3 only where Triton can.
         if (
@@ -33,6 +33,6 @@ def expose_quantization(graph: fx.Graph) -> None:
             with value.fake_mode:
                 pair = nodes.insert(call, ops.quantize, x, bound, value=ops.quantize(value, bound))
             done[key] = [nodes.insert_item(call, pair, index) for index in range(2)]
-        call.update_arg(0, done[key][0])
+        calls.update(call, x=done[key][0])
         call.kwargs = {"dtype": value.dtype, **call.kwargs, "x_scale": done[key][1]}
         calls.note(call, "quantization")

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from fp8_fx.compat.graphs import fake_mode_of
 from fp8_fx.compat.sharding import collectives, is_sharded
 from fp8_fx.passes import nodes
-from fp8_fx.passes.forms import FORMS, parts_of
+from fp8_fx.passes.forms import product_at
 from fp8_fx.passes.nodes import example, name_of
 
 
@@ -45,13 +45,10 @@ def open_shards(graph: fx.Graph) -> None:
 def _layout_of(node: fx.Node) -> Layout | None:
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    x, weight, bias = map(example, parts_of(node).values())
+    product = product_at(node)
+    x, weight, bias = map(example, (product.x, product.operand, product.bias))
     operands = [each for each in (x, weight, bias) if each is not None]
-    if (
-        not all(map(is_sharded, operands))
-        or weight.ndim != 2
-        or node.kwargs.keys() - FORMS["linear"]
-    ):
+    if not all(map(is_sharded, operands)) or weight.ndim != 2 or not product.plain:
         return None
     whole, part, last = Replicate(), Partial(), Shard(x.ndim - 1)
     layouts = []
@@ -75,7 +72,7 @@ def _layout_of(node: fx.Node) -> Layout | None:
 
 
 def _localize(node: fx.Node, layout: Layout) -> None:
-    x, weight, bias = parts_of(node).values()
+    x, weight, _, bias, *_ = product_at(node)
     result, mesh = example(node), example(weight).device_mesh
     tracked = nodes.needs_grad(node)
     summed = [at for at, each in enumerate(layout.output) if each.is_partial()]

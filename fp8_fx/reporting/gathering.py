@@ -106,7 +106,7 @@ def _from_weight(catalog: Catalog, place: Place) -> Layer:
             key=decision.key if decision.setting == weight.setting else "(quantize_)",
             reason=why,
             remedy=remedy,
-            bytes_after=weight.packed.nbytes,
+            bytes_after=weight.quantized.nbytes,
             keeps_original=False,
             _usage=usage,
         )

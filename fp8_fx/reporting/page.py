@@ -28,9 +28,14 @@ def _template() -> jinja2.Template:
 
 
 def as_html(
-    layers: Sequence[Layer], graphs: Sequence[Graph], breaks: Sequence[GraphBreak],
-    error: OutputError | None, warnings: Sequence[str], module: str, step: str | None,
-) -> str:  # fmt: skip
+    layers: Sequence[Layer],
+    graphs: Sequence[Graph],
+    breaks: Sequence[GraphBreak],
+    error: OutputError | None,
+    warnings: Sequence[str],
+    module: str,
+    step: str | None,
+) -> str:
     changed = [(number, x) for number, x in enumerate(graphs, 1) if calls(x.after.graph)]
     return _template().render(
         layers=layers,

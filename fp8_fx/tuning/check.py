@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import BLOCK_ROWS, Operands, Problem, Runner
+from fp8_fx.kernels.problem import Operands, Problem, Runner
 from fp8_fx.tuning.probe import PIECE, Size, exact_operands
 
 _seeds = itertools.count(1)
@@ -32,20 +32,28 @@ def mismatch(problem: Problem, size: Size, device: torch.device, runner: Runner)
 
 def _pieces(problem: Problem, operands: Operands) -> Iterator[tuple[slice, slice, Operands]]:
     """Ranges of tokens and channels, and their operands. The reference needs much memory."""
-    height = min(max(PIECE // problem.depth, 1), 2048)
-    width = max(height // BLOCK_ROWS, 1) * BLOCK_ROWS
+    height = min(max(PIECE // problem.K, 1), 2048)
+    width = max(height // 128, 1) * 128
     for first in range(0, len(operands.x), height):
         rows = slice(first, first + height)
-        by_token = ["x", "residual", "owners", "x_blocks", *["x_scale"] * problem.prequantized]
+        by_token = [
+            "x",
+            "residual",
+            "owners",
+            "x_block_scales",
+            *["x_scale"] * problem.prequantized,
+        ]
         present = [name for name in by_token if getattr(operands, name) is not None]
         some = operands._replace(**{name: getattr(operands, name)[rows] for name in present})
         if some.ends is not None:
             some = some._replace(ends=(some.ends - first).clamp(0, len(some.x)))
-        for start in range(0, max(problem.widths), width):
+        for start in range(0, max(problem.Ns), width):
             channels = slice(start, start + width)
             weights = [
                 weight.channels(min(start, outputs), min(channels.stop, outputs))
-                for weight, outputs in zip(operands.weights, problem.widths, strict=True)
+                for weight, outputs in zip(
+                    operands.weights(problem.format), problem.Ns, strict=True
+                )
             ]
             piece = some.with_weights(weights)._replace(
                 biases=[None if each is None else each[..., channels] for each in some.biases],

@@ -12,14 +12,10 @@ from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.problem import LARGEST_BUCKET, Problem
 from fp8_fx.kernels.tiles import Tile, count_tiles
 
-TOKENS = sympy.Symbol("tokens", positive=True, integer=True)
+M = sympy.Symbol("M", positive=True, integer=True)
 
-# Sustained bf16 FLOP/s of one multiprocessor. Only sm_90 is measured; the rest are 80% of the
-# vendors' dense peaks. FP8 doubles them.
-_RATE = {"sm_80": 2.3e12, "sm_90": 5.9e12, "sm_100": 12e12, "gfx942": 3.4e12, "gfx950": 7.8e12}
-_OTHER_RATE = 1.0e12
-# The share of that rate left beside decoding weight-only codes, as measured on an H200.
-_DECODING_SHARE = 0.72
+# The share of the bf16 rate that is left beside dequantizing weights, as measured on an H200.
+_DEQUANTIZED_SHARE = 0.72
 # Fitted on an H100: the share of peak bandwidth reached, and the fixed seconds of a call.
 _BANDWIDTH_SHARE = 0.92
 _LAUNCH = 3.5e-6
@@ -36,33 +32,33 @@ class Prediction(NamedTuple):
 
 
 def _rate(gpu: GPU, scheme: str | None) -> float:
-    rate = _RATE.get(gpu.arch, _OTHER_RATE) * gpu.processors
+    rate = gpu.architecture.flops * gpu.processors
     if scheme is None:
         return rate
-    quantizes, bits = SCHEMES[scheme].quantizes_input, SCHEMES[scheme].bits
-    return rate * (16 // bits if quantizes and (bits == 8 or gpu.has_fp4) else _DECODING_SHARE)
+    format = SCHEMES[scheme].inputs
+    native = format is not None and format.tensor_cores in gpu.architecture.tensor_cores
+    return rate * (2 * format.code.packing if format and native else _DEQUANTIZED_SHARE)
 
 
-_DEPTH, _WIDTH = sympy.symbols("depth width", positive=True, integer=True)
+_K, _N = sympy.symbols("K N", positive=True, integer=True)
 
 
 def seconds(gpu: GPU, scheme: str | None) -> sympy.Expr:
-    """The time of a linear in tokens, depth and width. A scheme of None means bf16."""
-    quantizes = scheme is not None and SCHEMES[scheme].quantizes_input
+    """The time of a linear in M, K and N. A scheme of None means bf16."""
+    quantizes = scheme is not None and SCHEMES[scheme].inputs is not None
     bandwidth = gpu.bandwidth * _BANDWIDTH_SHARE
-    # Four-bit codes bring a byte of scale for each 16.
-    weight = _DEPTH * _WIDTH * ({8: 1, 4: 9 / 16}[SCHEMES[scheme].bits] if scheme else 2)
-    traffic = weight + TOKENS * (_DEPTH * (1 if quantizes else 2) + 2 * _WIDTH)
-    work = 2 * TOKENS * _DEPTH * _WIDTH / _rate(gpu, scheme)
+    weight = _K * _N * (SCHEMES[scheme].weights.bytes_per_value if scheme else 2)
+    traffic = weight + M * (_K * (1 if quantizes else 2) + 2 * _N)
+    work = 2 * M * _K * _N / _rate(gpu, scheme)
     # Quantizing reads two bytes and writes one before the product can start.
-    before = _HANDSHAKE + 3 * TOKENS * _DEPTH / bandwidth if quantizes else 0
+    before = _HANDSHAKE + 3 * M * _K / bandwidth if quantizes else 0
     return _LAUNCH + before + sympy.Max(traffic / bandwidth, work)
 
 
 @functools.cache
-def predict(gpu: GPU, scheme: str, width: int, depth: int) -> Prediction:
-    ratio = (seconds(gpu, None) / seconds(gpu, scheme)).subs({_WIDTH: width, _DEPTH: depth})
-    speedup = sympy.lambdify(TOKENS, ratio, "math")
+def predict(gpu: GPU, scheme: str, N: int, K: int) -> Prediction:
+    ratio = (seconds(gpu, None) / seconds(gpu, scheme)).subs({_N: N, _K: K})
+    speedup = sympy.lambdify(M, ratio, "math")
     # The ratio is piecewise rational, so powers of two bracket its last crossing of 1.
     losing = [2**power for power in range(LARGEST_BUCKET.bit_length()) if speedup(2**power) < 1]
     break_even: int | None = 1
@@ -75,12 +71,12 @@ def predict(gpu: GPU, scheme: str, width: int, depth: int) -> Prediction:
 def tiled_seconds(problem: Problem, gpu: GPU, tile: Tile) -> float:
     """The roofline for one tiling, in which padding and a partly filled last wave cost time."""
     if problem.experts:
-        widths = tuple(width * problem.experts for width in problem.widths)
-        problem = dataclasses.replace(problem, widths=widths, experts=0)
-    count = count_tiles(problem.tokens, problem.output_widths, tile.tokens, tile.channels)
+        Ns = tuple(N * problem.experts for N in problem.Ns)
+        problem = dataclasses.replace(problem, Ns=Ns, experts=0)
+    count = count_tiles(problem.M, problem.output_Ns, tile)
     occupied = math.ceil(count * tile.split_k / gpu.processors) * gpu.processors / tile.split_k
-    width = sum(problem.widths)
-    padded = occupied * tile.tokens * tile.channels * (2 if problem.gated else 1) / width
-    work = 2 * padded * problem.depth * width / _rate(gpu, problem.setting.scheme)
-    sizes = {TOKENS: problem.tokens, _DEPTH: problem.depth, _WIDTH: width}
+    N = sum(problem.Ns)
+    padded = occupied * tile.BLOCK_M * tile.BLOCK_N * (2 if problem.gated else 1) / N
+    work = 2 * padded * problem.K * N / _rate(gpu, problem.setting.scheme)
+    sizes = {M: problem.M, _K: problem.K, _N: N}
     return max(float(seconds(gpu, problem.setting.scheme).subs(sizes)), _LAUNCH + work)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3, Operands, Packed, Problem
+from fp8_fx.formats.format import Quantized
+from fp8_fx.kernels.problem import Operands, Problem
 
 # Elements that are worked on at a time, so that temporaries stay small.
 PIECE = 2**22
@@ -27,9 +28,9 @@ class Size(NamedTuple):
 
 def probe_size(problem: Problem, real: Size) -> Size:
     experts = min(real.experts, _MOST_EXPERTS)
-    per_token = 6 * problem.depth + 8 * sum(problem.widths)  # at most, with scratch and residual
+    per_token = 6 * problem.K + 8 * sum(problem.Ns)  # at most, with scratch and residual
     affordable = real.tokens + _SPARE_BYTES // per_token
-    return Size(min(problem.tokens * max(experts, 1), affordable), experts)
+    return Size(min(problem.M * max(experts, 1), affordable), experts)
 
 
 def fill(tensor: Tensor, make: Callable[[int, int], Tensor]) -> Tensor:
@@ -65,8 +66,7 @@ def exact_operands(problem: Problem, size: Size, device: torch.device, seed: int
     """
     dice, (tokens, experts) = _Dice(device, seed), size
     stack = [experts] if experts else []
-    x, x_scale, x_blocks = _exact_input(problem, tokens, dice)
-    ends = owners = residual = None
+    operands, ends, owners, residual = _exact_input(problem, tokens, dice), None, None, None
     if problem.grouped:  # Expert 1 gets no tokens.
         owners = dice.whole(0, experts - 1, tokens, dtype=torch.int32)
         owners = owners.where(owners != 1, 0).sort().values
@@ -75,71 +75,63 @@ def exact_operands(problem: Problem, size: Size, device: torch.device, seed: int
     elif experts:
         owners = dice.whole(0, experts - 1, tokens, dtype=torch.int32)
     if problem.residual:
-        residual = dice.empty(problem.residual, tokens, problem.widths[0])
+        residual = dice.empty(problem.residual, tokens, problem.Ns[0])
         fill(residual, lambda *shape: dice.uniform(-1, 1, *shape))
     biases = [
         dice.uniform(-1, 1, *stack, width).to(dtype) if dtype else None
-        for width, dtype in zip(problem.widths, problem.biases, strict=True)
+        for width, dtype in zip(problem.Ns, problem.biases, strict=True)
     ]
-    operands = Operands(x, (), (), biases, x_scale, residual, (), x_blocks, ends, owners)
-    return operands.with_weights([_exact_weight(problem, stack, n, dice) for n in problem.widths])
+    operands = operands._replace(biases=biases, residual=residual, ends=ends, owners=owners)
+    return operands.with_weights([_exact_weight(problem, stack, n, dice) for n in problem.Ns])
 
 
-def _exact_input(
-    problem: Problem, tokens: int, dice: _Dice
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """`x`, `x_scale` and `x_blocks`."""
-    scheme = problem.scheme
-    static = scheme.per_tensor and scheme.quantizes_input
-    scale = dice.empty(torch.float32, 1).fill_(2.0**-8) if static else None
-    x = dice.empty(
-        problem.input_dtype, tokens, problem.depth // (1 + (problem.input_dtype == E2M1_PAIRS))
-    )
-    scales, blocks = [], []
-    for piece in x.split(max(PIECE // problem.depth, 1)):
-        values = _exact_values(problem, len(piece), dice)
-        if problem.prequantized:
-            values, row_scales, block_scales, _ = reference.quantize_input(
-                values, problem.setting, scale
-            )
-            scales.append(row_scales)
-            blocks += [] if block_scales is None else [block_scales]
-        piece.copy_(values)
-    return x, torch.cat(scales) if scales else scale, torch.cat(blocks) if blocks else None
+def _exact_input(problem: Problem, M: int, dice: _Dice) -> Operands:
+    setting, K = problem.setting, problem.K
+    scale = dice.empty(torch.float32, 1).fill_(2.0**-8) if setting.has_tensor_scale else None
+    if not (problem.prequantized and setting.input_format):
+        x = dice.empty(problem.input_dtype, M, K)
+        return Operands(
+            x=fill(x, lambda rows, _: _exact_values(problem, rows, dice)), x_scale=scale
+        )
+    whole, height = setting.input_format.empty((M, K), dice.device), max(PIECE // K, 1)
+    for start in range(0, M, height):
+        values = _exact_values(problem, min(height, M - start), dice)
+        piece = whole.format.quantize(values, scale=scale, scale_ub=setting.scale_ub)
+        for name, tensor in whole.tensors.items():
+            tensor[start : start + height] = getattr(piece, name)
+    return Operands(x=whole.codes).with_input(whole)
 
 
-def _exact_values(problem: Problem, tokens: int, dice: _Dice) -> Tensor:
+def _exact_values(problem: Problem, M: int, dice: _Dice) -> Tensor:
     """Whole numbers times a power of two, in which each run that shares a scale has a peak."""
-    scheme, depth = problem.scheme, problem.depth
-    run = scheme.block or depth
-    shape = (tokens, -(-depth // run))
-    largest, peak = (4, 6.0) if scheme.bits == 4 else (7, 7.0)
+    format, K, static = problem.format, problem.K, problem.setting.has_tensor_scale
+    run = format.block_size or K
+    shape = (M, -(-K // run))
+    # The largest code, halved down to 6 or 7. Four bits hold all whole numbers only up to 4.
+    peak = math.frexp(format.code.largest)[0] * 8
+    largest = 7 if peak == 7 else 4
     x = dice.whole(-largest, largest, *shape, run).float()
-    if scheme.quantizes_input:  # Noise that rounding must remove.
+    if not problem.weight_only:  # Noise that rounding must remove.
         x *= dice.uniform(0.99, 1, *x.shape)
-    peaks = dice.whole(0, (depth - 1) % run, *shape, 1, dtype=torch.int64)
-    static = scheme.per_tensor and scheme.quantizes_input
-    smallest = -2 if static and not scheme.block else -4
+    peaks = dice.whole(0, (K - 1) % run, *shape, 1, dtype=torch.int64)
+    smallest = -2 if static and not format.block_size else -4
     x = x.scatter_(2, peaks, peak) * 2 ** dice.whole(smallest, -2, *shape, 1).float()
     if problem.setting.scale_ub is not None and not static:  # Keep the peak below the bound.
         x *= 2.0 ** min(math.floor(math.log2(problem.setting.scale_ub / 2)), 0)
-    return x.flatten(1)[:, :depth]
+    return x.flatten(1)[:, :K]
 
 
-def _exact_weight(problem: Problem, stack: list[int], width: int, dice: _Dice) -> Packed:
-    scheme, depth = problem.scheme, problem.depth
+def _exact_weight(problem: Problem, stack: list[int], N: int, dice: _Dice) -> Quantized:
+    format = replace(problem.format, block_rows=1) if problem.scales_by_row else problem.format
+    weight = format.empty((*stack, N, problem.K), dice.device)
     # Scales of few bits keep the reference exact where the user has turned TF32 on.
-    scale = dice.whole(8, 15, *stack, width, 1).float() / 2 ** (3 + depth.bit_length() // 2)
-    if scheme.bits == 4:
-        codes = dice.whole(0, 255, *stack, width, depth // 2, dtype=E2M1_PAIRS)
-        blocks = dice.empty(E4M3, *stack, width, scheme.blocks_in(depth))
-        return Packed(codes, scale, fill(blocks, lambda *shape: dice.whole(1, 4, *shape) / 8))
-    codes = fill(dice.empty(E4M3, *stack, width, depth), lambda *shape: dice.whole(-1, 1, *shape))
-    if not scheme.block:
-        return Packed(codes, scale)
-    rows = width if problem.blocks_by_row else -(-width // scheme.block_rows)
-    return Packed(
-        codes,
-        scale,
-        dice.whole(2, 8, *stack, rows, scheme.blocks_in(depth), dtype=torch.float32).div_(8),
-    )
+    weight.scale.copy_(dice.whole(8, 15, *stack, N, 1) / 2 ** (3 + problem.K.bit_length() // 2))
+    if format.code.packing > 1:
+        weight.codes.random_(0, 256, generator=dice.generator)
+    else:
+        fill(weight.codes, lambda *shape: dice.whole(-1, 1, *shape))
+    if format.block_scale and weight.block_scales is not None:
+        encode = format.block_scale.encode
+        low, high = (1, 4) if format.is_microscaled else (2, 8)
+        fill(weight.block_scales, lambda *shape: encode(dice.whole(low, high, *shape).float() / 8))
+    return weight

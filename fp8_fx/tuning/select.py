@@ -64,9 +64,9 @@ def candidates(problem: Problem, gpu: GPU, kernel: str) -> dict[str, Runner]:
 
     tiles = candidate_tiles(problem, gpu)[: None if kernel == "auto" else 1]
     runners: dict[str, Runner] = {f"fused {tile}": Fused(problem, gpu, tile) for tile in tiles}
-    if not problem.scheme.quantizes_input:
+    if problem.weight_only:
         return runners
-    for tile in list(dict.fromkeys(replace(tile, decode=False) for tile in tiles))[:2]:
+    for tile in list(dict.fromkeys(replace(tile, private_input=False) for tile in tiles))[:2]:
         runners[f"split {tile}"] = Split(problem, gpu, tile)
     refusal = ScaledMM.refusal(problem, gpu)
     if refusal is None:

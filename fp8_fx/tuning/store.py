@@ -1,7 +1,6 @@
 """Share tuning results: with later runs on disk, a file for each, and with the ranks of a job."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import uuid
@@ -9,12 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-
-@functools.cache
-def source_hash() -> str:
-    """Changes with any of the package's code, and so retires what other code has cached."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+from fp8_fx.compat.inductor import source_hash
 
 
 def digest(key: object) -> str:

@@ -6,7 +6,7 @@ import statistics
 import torch
 
 from fp8_fx.compat.tensors import keep_gpu_busy
-from fp8_fx.kernels.problem import E2M1_PAIRS, Operands, Runner
+from fp8_fx.kernels.problem import Operands, Runner
 from fp8_fx.tuning.probe import fill
 
 _CALLS = 8
@@ -29,7 +29,7 @@ def time_runners(runners: dict[str, Runner], operands: Operands) -> dict[str, fl
         return values.normal_(0, 64, generator=generator).clamp_(-448, 448)
 
     def noise(tensor: torch.Tensor) -> torch.Tensor:  # Power draw depends on the values.
-        is_bytes = tensor.dtype == E2M1_PAIRS
+        is_bytes = not tensor.is_floating_point()
         return tensor.random_(generator=generator) if is_bytes else fill(tensor, normal)
 
     # Copies of a small weight take turns, and a filler makes up three times the size of L2.

@@ -36,7 +36,7 @@ class Tuner:
 
         self.problem, self.size, self.device = problem, probe_size(problem, size), device
         self.gpu, self.timed = gpu_of(device), timed
-        self.shape = f"{problem.tokens} × {problem.depth} × {'+'.join(map(str, problem.widths))}"
+        self.shape = f"{problem.M} × {problem.K} × {'+'.join(map(str, problem.Ns))}"
         self.key = (self.gpu, torch.__version__, VERSION, problem)
         self.stored = store.load(self.key) if timed else None
         preferred = {self.stored: runners[self.stored]} if self.stored in runners else {}

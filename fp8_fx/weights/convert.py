@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fp8_fx.compat.sharding import local, sharded_like
-from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels.problem import FLOATS, Packed
+from fp8_fx.formats.format import FLOATS, Quantized
+from fp8_fx.formats.nvfp4 import NVFP4
+from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_transposed, own_matrices
 from fp8_fx.model.records import Reason
 from fp8_fx.weights.copies import fits, fp8_copies
 from fp8_fx.weights.layers import NVFP4Linear
-from fp8_fx.weights.packing import misfit, oriented, pack
+from fp8_fx.weights.packing import misfit, oriented, quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
 
 ADDED_BIAS = "_fp8_fx_added_bias"
@@ -24,7 +25,7 @@ _CONVOLUTIONS = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 # Quantizes a module's [outputs, inputs] matrix, or its stack of them.
-Packer = Callable[[Place, nn.Module, Tensor, Setting], Packed]
+WeightQuantizer = Callable[[Place, nn.Module, Tensor, Setting], Quantized]
 
 
 def is_convertible(weight: Tensor) -> bool:
@@ -86,7 +87,7 @@ def warn_of_leftovers(catalog: Catalog) -> None:
         )
 
 
-def quantize_in_place(catalog: Catalog, packer: Packer | None = None) -> None:
+def quantize_in_place(catalog: Catalog, quantizer: WeightQuantizer | None = None) -> None:
     # Only names are listed: a list of the weights would keep every original alive.
     planned = plan_conversion(catalog)
     for place in planned:
@@ -96,19 +97,27 @@ def quantize_in_place(catalog: Catalog, packer: Packer | None = None) -> None:
         module = catalog.modules[first.path]
         weight = local(getattr(module, first.attribute))
         weight = weight.mT if is_transposed(module) else weight
-        packed = packer(first, module, weight, setting) if packer else pack(weight, setting)
-        install(catalog, users, packed, setting, weight.dtype)
+        quantized = (
+            quantizer(first, module, weight, setting)
+            if quantizer
+            else quantize_weight(weight, setting.weight_format)
+        )
+        install(catalog, users, quantized, setting, weight.dtype)
 
 
 def install(
-    catalog: Catalog, users: Sequence[Place], packed: Packed, setting: Setting, dtype: torch.dtype
+    catalog: Catalog,
+    users: Sequence[Place],
+    quantized: Quantized,
+    setting: Setting,
+    dtype: torch.dtype,
 ) -> None:
     """Make `packed` the weight of `users`. A tied embedding is not among them, and is kept.
 
     Of a sharded weight, `packed` is this rank's part.
     """
     first = catalog.modules[users[0].path]
-    shard = FP8Weight(packed, setting, is_transposed(first), dtype)
+    shard = FP8Weight(quantized, setting, is_transposed(first), dtype)
     weight = nn.Parameter(sharded_like(getattr(first, users[0].attribute), shard), False)
     for place in users:
         holder = catalog.modules[place.path]
@@ -116,7 +125,7 @@ def install(
             holder.register_load_state_dict_pre_hook(convert_assigned)
         setattr(holder, place.attribute, weight)
         fp8_copies.pop(holder, None)
-        if SCHEMES[setting.scheme].bits == 4 and type(holder) is nn.Linear:
+        if setting.weight_format == NVFP4 and type(holder) is nn.Linear:
             holder.__class__ = NVFP4Linear
 
 
@@ -134,10 +143,12 @@ def convert_assigned(
         old, shard = local(old), local(new)
         is_plain = isinstance(shard, Tensor) and not isinstance(shard, FP8Weight)
         if isinstance(old, FP8Weight) and is_plain and shard.shape == old.shape:
-            packed = pack(shard.mT if old.transposed else shard, old.setting)
+            quantized = quantize_weight(
+                shard.mT if old.transposed else shard, old.setting.weight_format
+            )
             if old.input_scale is not None:
-                packed = packed._replace(input_scale=old.input_scale.to(new.device))
-            weight = FP8Weight(packed, old.setting, old.transposed, new.dtype)
+                quantized = quantized._replace(input_scale=old.input_scale.to(new.device))
+            weight = FP8Weight(quantized, old.setting, old.transposed, new.dtype)
             state[prefix + name] = nn.Parameter(sharded_like(new, weight), requires_grad=False)
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fp8_fx.compat.tensors import is_unwritten
-from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import Packed
-from fp8_fx.weights.packing import oriented, pack
+from fp8_fx.formats.format import Format, Quantized
+from fp8_fx.weights.packing import oriented, quantize_weight
 from fp8_fx.weights.watch import Watch, lock, read_only, watches
 
 
@@ -21,8 +20,8 @@ class FP8Copy:
     storage: Any
     watch: Watch
 
-    def __init__(self, weight: Tensor, setting: Setting, transposed: bool) -> None:
-        self.setting, self.transposed = setting, transposed
+    def __init__(self, weight: Tensor, format: Format, transposed: bool) -> None:
+        self.format, self.transposed = format, transposed
         self._quantize(weight, _watch_of(weight), None)
 
     def is_current(self, weight: Tensor) -> bool:
@@ -49,13 +48,15 @@ class FP8Copy:
                 or not self.follows(weight)
                 or self.contents != watch.contents(weight)
             ):
-                self._quantize(weight, watch, self.packed)
+                self._quantize(weight, watch, self.quantized)
 
-    def _quantize(self, weight: Tensor, watch: Watch, into: Packed | None) -> None:
+    def _quantize(self, weight: Tensor, watch: Watch, into: Quantized | None) -> None:
         self.contents: object = None  # If this is interrupted, the next call starts again.
         contents = watch.contents(weight)
         matrix = weight.detach().mT if self.transposed else weight.detach()
-        self.packed = read_only([(weight, watch)], lambda: pack(matrix, self.setting, into))
+        self.quantized = read_only(
+            [(weight, watch)], lambda: quantize_weight(matrix, self.format, into)
+        )
         if weight.is_cuda and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream(weight.device).synchronize()  # Any stream may read next.
         self.storage, self.watch = weakref.ref(weight.untyped_storage()), watch
@@ -77,22 +78,22 @@ fp8_copies: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], FP8Copy]] = (
 
 
 def fits(fp8_copy: FP8Copy, weight: Tensor) -> bool:
-    shape = oriented(fp8_copy.packed.shape, fp8_copy.transposed)
-    return shape == weight.shape and fp8_copy.packed.codes.device == weight.device
+    shape = oriented(fp8_copy.quantized.shape, fp8_copy.transposed)
+    return shape == weight.shape and fp8_copy.quantized.codes.device == weight.device
 
 
 def fp8_copy_of(
-    owner: Any, attribute: Any, weight: Tensor, setting: Setting, transposed: bool
+    owner: Any, attribute: Any, weight: Tensor, format: Format, transposed: bool
 ) -> FP8Copy:
     if owner is None:  # A parameter outside any module.
         owner = weight.untyped_storage()
         attribute = (weight.storage_offset(), weight.shape, weight.stride())
     with lock:
         owned = fp8_copies.setdefault(owner, {})
-        key = (attribute, setting.storage, transposed)
+        key = (attribute, format, transposed)
         fp8_copy = owned.get(key)
         if fp8_copy is None or not fits(fp8_copy, weight):
-            fp8_copy = owned[key] = FP8Copy(weight, setting, transposed)
+            fp8_copy = owned[key] = FP8Copy(weight, format, transposed)
         else:
             fp8_copy.update(weight)
         return fp8_copy

@@ -15,9 +15,17 @@ class NVFP4Linear(nn.Linear):
         if isinstance(input, Tensor):
             return F.linear(input, self.weight, self.bias)
         weight: Any = self.weight
-        codes, blocks, scale = (*input, None) if len(input) == 2 else input
+        codes, block_scales, scale = (*input, None) if len(input) == 2 else input
         return ops.linear(
-            codes, [weight.codes], [weight.scale], [self.bias], [None], scale,
-            blocks=[weight.blocks], x_blocks=blocks, input_scale=weight.input_scale,
-            dtype=weight.dtype, scheme=weight.setting.scheme,
-        )[0]  # fmt: skip
+            x=codes,
+            codes=[weight.codes],
+            scales=[weight.scale],
+            biases=[self.bias],
+            weights=[None],
+            x_scale=scale,
+            block_scales=[weight.block_scales],
+            x_block_scales=block_scales,
+            input_scale=weight.input_scale,
+            dtype=weight.dtype,
+            scheme=weight.setting.scheme,
+        )[0]

@@ -6,58 +6,42 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3, Packed
+from fp8_fx.formats.format import Format, Quantized
+from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.records import Reason
 
 
-def allocate(shape: Sequence[int], setting: Setting, device: torch.device | str) -> Packed:
-    """Unwritten storage for a weight of [outputs, inputs] or [experts, outputs, inputs]."""
-    scheme, (*stack, outputs, inputs) = SCHEMES[setting.scheme], shape
-
-    def empty(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        # Inference tensors could not be saved for backward or rewritten later.
-        with torch.inference_mode(False):
-            return torch.empty(*stack, rows, columns, dtype=dtype, device=device)
-
-    codes, blocks = (E2M1_PAIRS, E4M3) if scheme.bits == 4 else (E4M3, torch.float32)
-    rows = -(-outputs // scheme.block_rows)
-    return Packed(
-        empty(outputs, inputs * scheme.bits // 8, codes),
-        empty(outputs, 1, torch.float32),
-        empty(rows, scheme.blocks_in(inputs), blocks) if scheme.block else None,
-    )
+def allocate(shape: Sequence[int], format: Format, device: torch.device | str) -> Quantized:
+    # Inference tensors could not be saved for backward or rewritten later.
+    with torch.inference_mode(False):
+        return format.empty(shape, device)
 
 
 @torch.no_grad()
-def pack(weight: Tensor, setting: Setting, into: Packed | None = None) -> Packed:
-    """Quantize a weight as `allocate` shapes it, in slices that keep the temporaries small."""
-    into = into or allocate(weight.shape, setting, weight.device)
+def quantize_weight(weight: Tensor, format: Format, into: Quantized | None = None) -> Quantized:
+    """For [N, K] or [experts, N, K], in slices that keep the temporaries small."""
+    into = into or allocate(weight.shape, format, weight.device)
     if weight.ndim == 3:
         for index, matrix in enumerate(weight):
-            pack(matrix, setting, into.expert(index))
+            quantize_weight(matrix, format, into.expert(index))
         return into
-    scheme, (outputs, inputs) = SCHEMES[setting.scheme], weight.shape
-    rows = -(-max(outputs // 16, 2**16 // inputs, 1) // scheme.block_rows) * scheme.block_rows
+    N, K = weight.shape
+    rows = -(-max(N // 16, 2**16 // K, 1) // format.block_rows) * format.block_rows
     scale = None
-    if scheme.per_tensor:
-        scales = [reference.tensor_scale(part, setting.scheme) for part in weight.split(rows)]
-        scale = torch.stack(scales).amax(0)
-    for start in range(0, outputs, rows):
-        part = reference.quantize_weight(weight[start : start + rows], setting, scale)
-        write(into.channels(start, min(start + rows, outputs)), part)
+    if format.per_tensor:
+        scale = torch.stack([format.tensor_scale(part) for part in weight.split(rows)]).amax(0)
+    for start in range(0, N, rows):
+        part = format.quantize(weight[start : start + rows], scale=scale)
+        write(into.channels(start, min(start + rows, N)), part)
     return into
 
 
-def write(target: Packed, source: Packed) -> None:
+def write(target: Quantized, source: Quantized) -> None:
     """Copy a matrix in place. `target` must have as many rows of block scales, or more."""
-    if target.is_by_row:
-        source = source.by_row()
-    for old, new in zip(target[:3], source[:3], strict=True):
-        if old is not None and new is not None:
-            old.data.copy_(new)  # Through `.data`, which inference tensors allow too.
-            torch.autograd.graph.increment_version(old)  # A backward that saved it must fail.
+    source = source.by_row() if target.is_by_row else source
+    for name, old in target._replace(input_scale=None).tensors.items():
+        old.data.copy_(getattr(source, name))  # Through `.data`, which inference tensors allow too.
+        torch.autograd.graph.increment_version(old)  # A backward that saved it must fail.
 
 
 class Window(NamedTuple):
@@ -69,9 +53,12 @@ class Window(NamedTuple):
 
 
 def find_window(
-    stored_shape: Sequence[int], stored_stride: Sequence[int], offset: int,
-    shape: Sequence[int], stride: Sequence[int],
-) -> Window | None:  # fmt: skip
+    stored_shape: Sequence[int],
+    stored_stride: Sequence[int],
+    offset: int,
+    shape: Sequence[int],
+    stride: Sequence[int],
+) -> Window | None:
     """Which whole channels an [outputs, inputs] view at `offset` covers, if it is that simple.
 
     Of a stack of experts, the view must cover all.
@@ -98,8 +85,8 @@ def oriented(sizes: Sequence[int], transposed: bool) -> tuple[int, ...]:
 
 def misfit(setting: Setting, inputs: int) -> Reason | None:
     """Why a scheme cannot hold a matrix with so many inputs, if it cannot."""
-    scheme = SCHEMES[setting.scheme]
-    if scheme.bits == 8 or inputs % scheme.block == 0:
+    format = setting.weight_format
+    if format.fits(inputs):
         return None
-    why = f"{setting.scheme} needs a multiple of {scheme.block} inputs, and it has {inputs}"
+    why = f"{setting.scheme} needs a multiple of {format.block_size} inputs, and it has {inputs}"
     return Reason(why, "Give it another scheme.")

@@ -18,11 +18,10 @@ from fp8_fx.compat.tensors import (
     tree_leaves,
     tree_map_only,
 )
-from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import E4M3, Packed
+from fp8_fx.formats.format import Quantized, as_bytes
+from fp8_fx.formats.schemes import Setting
 from fp8_fx.ops.usage import usage_of
-from fp8_fx.weights.packing import oriented, pack, write
+from fp8_fx.weights.packing import oriented, quantize_weight, write
 from fp8_fx.weights.products import PRODUCTS
 
 FORMAT_VERSION = 2
@@ -39,7 +38,7 @@ class FP8Weight(Tensor):
 
     codes: Tensor
     scale: Tensor
-    blocks: Tensor | None
+    block_scales: Tensor | None
     input_scale: Tensor | None
     setting: Setting
     transposed: bool  # The matrix is [inputs, outputs].
@@ -47,20 +46,26 @@ class FP8Weight(Tensor):
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __new__(
-        cls, packed: Packed, setting: Setting, transposed: bool, dtype: torch.dtype,
+        cls,
+        quantized: Quantized,
+        setting: Setting,
+        transposed: bool,
+        dtype: torch.dtype,
         layout: Layout | None = None,
-    ) -> "FP8Weight":  # fmt: skip
-        shape = oriented(packed.shape, transposed)
+    ) -> "FP8Weight":
+        shape = oriented(quantized.shape, transposed)
         steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
         size, stride, offset = layout or (shape, steps, 0)
-        self = make_wrapper(cls, size, stride, offset, dtype=dtype, device=packed.codes.device)
-        self.codes, self.scale, self.blocks, self.input_scale = packed
+        self = make_wrapper(cls, size, stride, offset, dtype=dtype, device=quantized.codes.device)
+        _, self.codes, self.scale, self.block_scales, self.input_scale = quantized
         self.setting, self.transposed = setting, transposed
         return self
 
     @property
-    def packed(self) -> Packed:
-        return Packed(self.codes, self.scale, self.blocks, self.input_scale)
+    def quantized(self) -> Quantized:
+        return Quantized(
+            self.setting.weight_format, self.codes, self.scale, self.block_scales, self.input_scale
+        )
 
     @property
     def view_layout(self) -> Layout:
@@ -68,7 +73,9 @@ class FP8Weight(Tensor):
 
     @property
     def is_whole(self) -> bool:
-        return self.shape == oriented(self.packed.shape, self.transposed) and self.is_contiguous()
+        return (
+            self.shape == oriented(self.quantized.shape, self.transposed) and self.is_contiguous()
+        )
 
     def set_input_scale(self, scale: Tensor | None) -> None:
         """In place if there is one, so that CUDA graphs see it. None makes the scale dynamic."""
@@ -82,7 +89,7 @@ class FP8Weight(Tensor):
         self.input_scale.data.copy_(scale)
 
     def dequantize(self) -> Tensor:
-        matrix = reference.dequantize(*self.packed).to(self.dtype)
+        matrix = self.quantized.dequantize().to(self.dtype)
         return (matrix.mT if self.transposed else matrix).contiguous().as_strided(*self.view_layout)
 
     @property  # type: ignore[misc]
@@ -98,7 +105,7 @@ class FP8Weight(Tensor):
             self.copy_(value)
 
     def share_memory_(self) -> "FP8Weight":
-        self.packed.map(Tensor.share_memory_)
+        self.quantized.map(Tensor.share_memory_)
         return self
 
     def storage(self) -> Any:
@@ -112,11 +119,13 @@ class FP8Weight(Tensor):
         return f"FP8Weight({self.setting.scheme}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # Plain pickle cannot load FP8 tensors.
-        packed = self.packed.map(lambda t: t.view(torch.uint8) if t.dtype == E4M3 else t)
+        quantized = self.quantized.map(as_bytes)
         state = {
             "version": FORMAT_VERSION,
-            **packed._asdict(),
+            "codes": quantized.codes,
+            "scale": quantized.scale,
+            "blocks": quantized.block_scales,
+            "input_scale": quantized.input_scale,
             "setting": dataclasses.asdict(self.setting),
             "transposed": self.transposed,
             "dtype": self.dtype,
@@ -126,13 +135,23 @@ class FP8Weight(Tensor):
         return restore, (state,)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [name for name in Packed._fields if getattr(self, name) is not None]
-        return names, (self.setting, self.transposed, self.dtype, self.view_layout[2])
+        return list(self.quantized.tensors), (
+            self.setting,
+            self.transposed,
+            self.dtype,
+            self.view_layout[2],
+        )
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "FP8Weight":
         setting, transposed, dtype, offset = context
-        return FP8Weight(Packed(**inner), setting, transposed, dtype, (size, stride, offset))
+        return FP8Weight(
+            Quantized(setting.weight_format, **inner),
+            setting,
+            transposed,
+            dtype,
+            (size, stride, offset),
+        )
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -160,10 +179,9 @@ def restore(state: dict[str, Any]) -> Tensor:
             f"This FP8 weight has format {state['version']}; upgrade fp8_fx to load it."
         )
     setting = Setting(**state["setting"])
-    packed = Packed(**{name: state[name] for name in Packed._fields if name in state})
-    as_bytes = "blocks" if SCHEMES[setting.scheme].bits == 4 else "codes"
-    packed = packed._replace(**{as_bytes: state[as_bytes].view(E4M3)})
-    weight = FP8Weight(packed, setting, state["transposed"], state["dtype"], state["layout"])
+    tensors = (state.get(key) for key in ("codes", "scale", "blocks", "input_scale"))
+    quantized = setting.weight_format.wrap(*tensors)  # type: ignore[arg-type]
+    weight = FP8Weight(quantized, setting, state["transposed"], state["dtype"], state["layout"])
     return torch.nn.Parameter(weight, requires_grad=False) if state["parameter"] else weight
 
 
@@ -182,7 +200,7 @@ def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
     if (result := _decompose(func, weight, *args, **kwargs)) is not NotImplemented:
         return result  # Such as `to` or `reshape`, which may be a view or a copy.
     with outside_tracing():
-        meta = torch.empty(math.prod(weight.packed.shape), dtype=weight.dtype, device="meta")
+        meta = torch.empty(math.prod(weight.quantized.shape), dtype=weight.dtype, device="meta")
         views = func(meta.as_strided(*weight.view_layout), *args, **kwargs)
 
     if any(view.is_neg() for view in tree_leaves(views)):  # A layout cannot hold a sign.
@@ -193,7 +211,9 @@ def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
             raise _refusal("a view of its bits")
         layout = (view.shape, view.stride(), int(view.storage_offset()))
         with torch.inference_mode(weight.is_inference()):
-            return FP8Weight(weight.packed, weight.setting, weight.transposed, weight.dtype, layout)
+            return FP8Weight(
+                weight.quantized, weight.setting, weight.transposed, weight.dtype, layout
+            )
 
     views = tree_map_only(Tensor, wrap, views)
     return return_and_correct_aliasing(func, (weight, *args), kwargs, views)
@@ -209,8 +229,8 @@ def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
     if not (weight.is_whole and dtype.is_floating_point):
         return NotImplemented
     device = options.get("device") or weight.device
-    packed = weight.packed.map(lambda each: each.to(device, copy=True))
-    return FP8Weight(packed, weight.setting, weight.transposed, dtype)
+    quantized = weight.quantized.map(lambda each: each.to(device, copy=True))
+    return FP8Weight(quantized, weight.setting, weight.transposed, dtype)
 
 
 def _pick_experts(func: Any, weight: Tensor, indices: Sequence[Any]) -> Any:
@@ -218,8 +238,8 @@ def _pick_experts(func: Any, weight: Tensor, indices: Sequence[Any]) -> Any:
         return NotImplemented
     if len(indices) != 1 or indices[0].ndim > 1:
         return NotImplemented
-    packed = weight.packed.expert(indices[0])
-    return FP8Weight(packed, weight.setting, weight.transposed, weight.dtype)
+    quantized = weight.quantized.expert(indices[0])
+    return FP8Weight(quantized, weight.setting, weight.transposed, weight.dtype)
 
 
 def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
@@ -229,18 +249,22 @@ def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False)
         static = source.input_scale is not None or target.input_scale is not None
         if static and source.setting.scheme == target.setting.scheme:
             target.set_input_scale(source.input_scale)
-        if source.is_whole and _storage_of(source) == _storage_of(target):
-            write(target.packed, source.packed)
+        if source.is_whole and _same_storage(source, target):
+            write(target.quantized, source.quantized)
             return target
         source = source.dequantize()
     source = source.to(target.device).expand(target.shape)
-    pack(source.mT if target.transposed else source, target.setting, target.packed)
+    quantize_weight(
+        source.mT if target.transposed else source, target.setting.weight_format, target.quantized
+    )
     return target
 
 
-def _storage_of(weight: FP8Weight) -> tuple[Any, ...]:
-    shapes = [each.shape for each in weight.packed[:3] if each is not None]
-    return weight.transposed, weight.setting.ue8m0, shapes
+def _same_storage(source: FP8Weight, target: FP8Weight) -> bool:
+    """Whether the codes and scales of `source` can be copied into `target` as they are."""
+    old, new = target.quantized, source.quantized
+    alike = (source.transposed, new.shape) == (target.transposed, old.shape)
+    return alike and old.format.can_hold(new.format) and (old.is_by_row or not new.is_by_row)
 
 
 _HANDLERS: dict[str | None, Callable[..., Any]] = {

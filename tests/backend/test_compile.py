@@ -59,7 +59,7 @@ def test_inductor_calls_the_kernel_once_for_a_linear_with_bias(monkeypatch, kern
     with torch.no_grad():
         assert_matches(compiled(model, kernel=kernel)(x), simulate(model, x))
     assert [each.name for each in launches] == ["fp8_linear"]
-    assert (launches[0].args[0] is None) == (kernel == "split")  # Inductor has quantized.
+    assert (launches[0].arguments["x"] is None) == (kernel == "split")  # Inductor has quantized.
 
 
 @pytest.mark.inductor

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_fx
+from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import E4M3
 from fp8_fx.weights.tensor import FP8Weight
 from tests.helpers import (
     DEVICE,
@@ -35,8 +34,8 @@ NEW = sorted(SCHEMES.keys() - {"rowwise", "weight_only"})
 QUANTIZING = ["tensorwise", "blockwise", "nvfp4"]
 
 
-def converted(scheme, depth=144, width=40, static=None):
-    layer = nn.Linear(depth, width, device=DEVICE)
+def converted(scheme, K=144, width=40, static=None):
+    layer = nn.Linear(K, width, device=DEVICE)
     weight = layer.weight.detach().clone()
     fp8_fx.quantize_(layer, {"*": scheme})
     if static is not None:
@@ -91,14 +90,14 @@ def test_power_of_two_scales(kernel):
     recipe = {"*": {"scheme": "blockwise", "ue8m0": True}}
     expected = fp8_linear(x, layer.weight, layer.bias, "blockwise", ue8m0=True)
     assert_matches(compiled(layer, kernel=kernel, recipe=recipe)(x), expected)
-    assert (fp8_fx.quantize_(layer, recipe).weight.blocks.frexp().mantissa == 0.5).all()
+    assert (fp8_fx.quantize_(layer, recipe).weight.block_scales.frexp().mantissa == 0.5).all()
 
 
 def test_nvfp4_rounds_ties_to_even_and_packs_the_even_element_low():
     ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]
     values = torch.tensor([ties + [-each for each in ties]])
-    packed = reference.quantize_input(values, Setting("nvfp4"), torch.ones(1))
-    assert packed.codes.tolist() == [[0x20, 0x42, 0x64, 0x76, 0xA8, 0xCA, 0xEC, 0xFE]]
+    quantized = NVFP4.quantize(values, scale=torch.ones(1))
+    assert quantized.codes.tolist() == [[0x20, 0x42, 0x64, 0x76, 0xA8, 0xCA, 0xEC, 0xFE]]
     layer, _ = converted("nvfp4", 16, 16, static=1.0)
     layer.load_state_dict({"weight": torch.eye(16), "bias": torch.zeros(16)})
     fast = compiled(layer, kernel="fused")
@@ -148,7 +147,7 @@ def test_siblings_share_a_launch_only_while_their_static_scales_agree():
 )
 @torch.no_grad()
 def test_an_e4m3_input(scheme, static, factor):
-    (layer, weight), x = converted(scheme, static=static), uneven(2, 3, 144).to(E4M3)
+    (layer, weight), x = converted(scheme, static=static), uneven(2, 3, 144).to(torch.float8_e4m3fn)
     values = x.double() * factor
     if scheme == "nvfp4":
         values = rounded(values, scheme, static=layer.weight.input_scale)
@@ -163,14 +162,12 @@ def test_an_e4m3_input(scheme, static, factor):
 @torch.no_grad()
 def test_nvfp4_takes_a_pair(static):
     (layer, _), x = converted("nvfp4", static=static), uneven(2, 3, 144)
-    codes, scale, blocks, _ = reference.quantize_input(
-        x, Setting("nvfp4"), layer.weight.input_scale
-    )
-    pair = (codes, blocks) if static else (codes, blocks.view(torch.uint8), scale[0, 0])
+    _, codes, scale, block_scales, _ = NVFP4.quantize(x, scale=layer.weight.input_scale)
+    pair = (codes, block_scales) if static else (codes, block_scales.view(torch.uint8), scale[0, 0])
     for run in (layer, compiled(layer, fullgraph=True)):
         assert_matches(run(pair), layer(x))
-    with pytest.raises(ValueError, match="x_blocks must be"):
-        layer((codes, blocks[..., 1:]))
+    with pytest.raises(ValueError, match="x_block_scales must be"):
+        layer((codes, block_scales[..., 1:]))
 
 
 @pytest.mark.parametrize("scheme", NEW)
@@ -256,10 +253,12 @@ def test_through_inductor_with_dynamic_shapes():
 @torch.no_grad()
 def test_layers_with_each_layout_of_block_scales_do_not_share_compiled_code():
     (short, _), (by_row, _) = (converted("blockwise", 144, 136) for _ in range(2))
-    packed = by_row.weight.packed.by_row()
-    packed = packed._replace(blocks=packed.blocks * torch.rand_like(packed.blocks))
+    quantized = by_row.weight.quantized.by_row()
+    quantized = quantized._replace(
+        block_scales=quantized.block_scales * torch.rand_like(quantized.block_scales)
+    )
     by_row.weight = nn.Parameter(
-        FP8Weight(packed, Setting("blockwise"), False, torch.float32), False
+        FP8Weight(quantized, Setting("blockwise"), False, torch.float32), False
     )
     x = uneven(3, 144)
     for layer in (short, by_row, short):

@@ -10,8 +10,7 @@ from torch import nn
 
 import fp8_fx
 from fp8_fx import ops
-from fp8_fx.kernels import reference
-from fp8_fx.kernels.problem import E4M3, FLOATS
+from fp8_fx.formats.format import FLOATS
 from tests.helpers import DEVICE, Layer, assert_matches, compiled, fp8_linear, record_launches
 
 pytestmark = [
@@ -105,10 +104,10 @@ def test_a_bounded_scale_saturates_and_keeps_infinity_visible(kernel):
 
 
 @pytest.mark.parametrize(
-    "depth, width", [(17, 15), (1, 1), (16, 50_257 if DEVICE.type == "cuda" else 1105)]
+    "K, width", [(17, 15), (1, 1), (16, 50_257 if DEVICE.type == "cuda" else 1105)]
 )
-def test_awkward_sizes(run, depth, width):
-    assert_matches(*run(nn.Linear(depth, width), torch.randn(3, depth)))
+def test_awkward_sizes(run, K, width):
+    assert_matches(*run(nn.Linear(K, width), torch.randn(3, K)))
 
 
 def test_a_whole_vocabulary_is_not_padded():
@@ -152,8 +151,11 @@ def test_autocast(kernel, inside):
 @pytest.mark.parametrize("kernel", ["reference", "fused"])
 @pytest.mark.parametrize("scale", [None, 0.25])
 def test_an_e4m3_input_is_used_as_it_is(kernel, scale):
-    x, weight = torch.randn(3, 32, device=DEVICE).to(E4M3), torch.randn(16, 32, device=DEVICE)
-    codes, scales = reference.quantize(weight)
+    x, weight = (
+        torch.randn(3, 32, device=DEVICE).to(torch.float8_e4m3fn),
+        torch.randn(16, 32, device=DEVICE),
+    )
+    codes, scales = ops.quantize(weight)
     x_scale = scale and torch.tensor(scale, device=DEVICE)
     (y,) = ops.linear(x, [codes], [scales], [None], [None], x_scale, kernel=kernel)
     expected = fp8_linear(x.float() * (scale or 1), weight, scheme="weight_only")
@@ -165,7 +167,7 @@ def test_an_e4m3_input_is_used_as_it_is(kernel, scale):
 )
 @given(
     tokens=st.one_of(st.integers(1, 20), st.integers(60, 140)),
-    depth=st.one_of(st.integers(1, 80), st.sampled_from([16, 128, 272])),
+    K=st.one_of(st.integers(1, 80), st.sampled_from([16, 128, 272])),
     width=st.integers(1, 150),
     dtype=st.sampled_from(FLOATS),
     exponent=st.floats(-1, 1),
@@ -173,14 +175,14 @@ def test_an_e4m3_input_is_used_as_it_is(kernel, scale):
     kernel=st.sampled_from(["fused", "split"]),
     scheme=st.sampled_from(["rowwise", "weight_only"]),
 )
-def test_kernels_on_random_problems(tokens, depth, width, dtype, exponent, steps, kernel, scheme):
-    torch.manual_seed(tokens * depth + width)
+def test_kernels_on_random_problems(tokens, K, width, dtype, exponent, steps, kernel, scheme):
+    torch.manual_seed(tokens * K + width)
     size = torch.finfo(dtype).max ** (0.5 * exponent)
-    x = (torch.randn(tokens * steps[0], depth * steps[1], device=DEVICE) * size).to(dtype)
+    x = (torch.randn(tokens * steps[0], K * steps[1], device=DEVICE) * size).to(dtype)
     x = x[:: steps[0], :: steps[1]]
-    weight = torch.randn(width, depth, device=DEVICE)
+    weight = torch.randn(width, K, device=DEVICE)
     bias = (torch.randn(width, device=DEVICE) * size).to(dtype)
-    codes, scales = reference.quantize(weight)
+    codes, scales = ops.quantize(weight)
     (y,) = ops.linear(x, [codes], [scales], [bias], [None], kernel=kernel, scheme=scheme)
     size = 3 * x.double().norm(dim=1, keepdim=True) + bias.abs()  # A narrow row may cancel.
     assert_matches(y, fp8_linear(x, weight, bias, scheme), size)

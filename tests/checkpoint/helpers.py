@@ -39,10 +39,10 @@ def codes(*shape):
     return (torch.randn(shape) * 100).clamp(-448, 448).to(E4M3)
 
 
-def spread(blocks, shape, height=128, width=128):
+def spread(block_scales, shape, height=128, width=128):
     """The scale of each element."""
     rows, columns = torch.arange(shape[0]) // height, torch.arange(shape[1]) // width
-    return blocks.float()[rows][:, columns]
+    return block_scales.float()[rows][:, columns]
 
 
 def settings(model):
@@ -62,7 +62,7 @@ def bits(model):
         return tensor.dtype, tensor.shape, hash(data)
 
     return {
-        name: (each.setting, each.dtype, each.shape, each.packed.map(raw))
+        name: (each.setting, each.dtype, each.shape, each.quantized.map(raw))
         if isinstance(each, FP8Weight)
         else raw(each)
         for name, each in model.state_dict().items()

@@ -131,9 +131,9 @@ def block_scaled(model, folder):
     values = {}
     for name, weight in list(tensors.items()):
         if "_proj" in name and weight.ndim == 2:
-            blocks = torch.rand([-(-size // 128) for size in weight.shape]) / 1000
-            tensors[name], tensors[f"{name}_scale_inv"] = codes(*weight.shape), blocks
-            values[name] = tensors[name].float() * spread(blocks, weight.shape)
+            block_scales = torch.rand([-(-size // 128) for size in weight.shape]) / 1000
+            tensors[name], tensors[f"{name}_scale_inv"] = codes(*weight.shape), block_scales
+            values[name] = tensors[name].float() * spread(block_scales, weight.shape)
     write(folder, tensors, BLOCKS, **config)
     return tensors, config, values
 

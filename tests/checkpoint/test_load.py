@@ -80,12 +80,12 @@ def test_separate_q_k_and_v_are_joined_with_their_own_scales(tmp_path):
 def test_blocks_have_the_configs_size(shape, block, dtype, rows, tmp_path):
     counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
     exponents, weight = -torch.arange(counts[0] * counts[1]).view(counts), codes(*shape)
-    blocks = (exponents + 127 if dtype == torch.uint8 else 2.0**exponents).to(dtype)
-    tensors = {"a.weight": weight, "a.weight_scale_inv": blocks}
+    block_scales = (exponents + 127 if dtype == torch.uint8 else 2.0**exponents).to(dtype)
+    tensors = {"a.weight": weight, "a.weight_scale_inv": block_scales}
     model = holder(a=nn.Linear(*shape[::-1], bias=False))
     fp8_fx.load(model, write(tmp_path, tensors, BLOCKS | {"weight_block_size": block}))
     assert_holds(model, weight.float() * spread(2.0**exponents, shape, *block))
-    assert len(model.a.weight.blocks) == rows
+    assert len(model.a.weight.block_scales) == rows
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_a_recipe_changes_only_the_layers_that_it_names():
     changed = {name.split(".")[-2] for name in before if before[name] != after[name]}
     assert changed == {"k_proj", "down_proj"}
     new, old = (each.get_submodule(K_PROJ).weight for each in (model, stored))
-    assert torch.equal(new.blocks, old.blocks.log2().ceil().exp2())
+    assert torch.equal(new.block_scales, old.block_scales.log2().ceil().exp2())
     assert (new.float() - old.float()).norm() / old.float().norm() < 0.04
 
 
@@ -152,9 +152,9 @@ def test_a_dummy_needs_only_the_config(sample, tmp_path):
     assert torch.equal(dummy.model.rotary_emb.inv_freq, real.model.rotary_emb.inv_freq)
     assert 0.01 < logits(dummy).float().std() < 10
     weight = dummy.get_submodule(K_PROJ).weight
-    addresses = weight.packed.map(torch.Tensor.data_ptr)
+    addresses = weight.quantized.map(torch.Tensor.data_ptr)
     assert bits(fp8_fx.load(dummy, SAMPLES / sample)) == bits(real)
-    assert dummy.get_submodule(K_PROJ).weight.packed.map(torch.Tensor.data_ptr) == addresses
+    assert dummy.get_submodule(K_PROJ).weight.quantized.map(torch.Tensor.data_ptr) == addresses
 
 
 def test_a_second_load_follows_the_request_and_not_the_first_checkpoint():

@@ -225,7 +225,7 @@ def fsdp_is_left_alone(mesh):
 
 
 def ranks_choose_the_same_kernel(mesh):
-    problem, rank = Problem(4, 32, (16,)), mesh.get_local_rank()
+    problem, rank = Problem(M=4, K=32, Ns=(16,)), mesh.get_local_rank()
     runners = dict.fromkeys(["fused a", "fused b"], functools.partial(reference.linear, problem))
     times = {"fused a": 1 + rank, "fused b": 2 - rank}
     with (

@@ -116,24 +116,26 @@ def build(case, gpu, built):
     def empty(dtype, *shape):
         return dtype and torch.empty(shape, dtype=dtype)
 
-    stack, static = (2,) * bool(problem.experts), problem.scheme.per_tensor
+    stack, static = (2,) * bool(problem.experts), problem.setting.has_tensor_scale
     operands = Operands(
-        empty(problem.input_dtype, 1, case.depth),
+        empty(problem.input_dtype, 1, case.K),
         (),
         (),
-        [empty(dtype, *stack, n) for n, dtype in zip(case.widths, problem.biases, strict=True)],
+        [empty(dtype, *stack, n) for n, dtype in zip(case.Ns, problem.biases, strict=True)],
         torch.empty(1) if static else None,
-        empty(problem.residual, 1, case.widths[0]),
+        empty(problem.residual, 1, case.Ns[0]),
         ends=empty(torch.int32, 2) if problem.grouped else None,
         owners=empty(torch.int32, 1) if stack else None,
-    ).with_weights([allocate((*stack, n, case.depth), problem.setting, "cpu") for n in case.widths])
+    ).with_weights(
+        [allocate((*stack, n, case.K), problem.setting.weight_format, "cpu") for n in case.Ns]
+    )
     kernel = "split" if case.name == "split" else "fused"
     next(iter(candidates(problem, gpu, kernel).values()))(operands)
     return [facts(built.pop(0)) for _ in range(len(built))]
 
 
 def cases_for(gpu, pattern):
-    runs = [case for case in CASES if gpu.has_fp8 or not case.problem.scheme.quantizes_input]
+    runs = [case for case in CASES if gpu.has_fp8 or case.problem.weight_only]
     return [case for case in runs if re.fullmatch(pattern, case.name)]
 
 

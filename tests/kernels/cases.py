@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import E2M1_PAIRS, E4M3, Problem, bucket
+from fp8_fx.kernels.problem import Problem, bucket
 from fp8_fx.tuning.probe import Size
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -16,19 +16,19 @@ WEIGHT_ONLY = Setting("weight_only")
 class Case:
     name: str
     tokens: int
-    depth: int
-    widths: tuple
+    K: int
+    Ns: tuple
     dtype: torch.dtype = BF16
     options: dict = field(default_factory=dict)
 
     @property
     def problem(self):
-        options = {"input_dtype": self.dtype, "biases": (self.dtype,) * len(self.widths)}
+        options = {"input_dtype": self.dtype, "biases": (self.dtype,) * len(self.Ns)}
         options |= self.options
         tokens = self.tokens
         if options.get("experts"):
             tokens = -(-tokens // options["experts"]) if options.get("grouped") else 1
-        return Problem(bucket(tokens), self.depth, self.widths, dtype=self.dtype, **options)
+        return Problem(M=bucket(tokens), K=self.K, Ns=self.Ns, dtype=self.dtype, **options)
 
     @property
     def size(self):
@@ -66,8 +66,8 @@ CASES = [
     Case("many-gated-residual", 257, 128, (272, 272), options=GATE | {"residual": F32}),
     Case("many-precise", 129, 384, (272,), options={"setting": Setting(fast_accum=False)}),
     Case("many-bounded", 65, 64, (64,), options={"setting": Setting(scale_ub=0.5)}),
-    Case("e4m3-input-few", 3, 256, (64,), options={"input_dtype": E4M3}),
-    Case("e4m3-input-many", 140, 144, (272,), F32, {"input_dtype": E4M3}),
+    Case("e4m3-input-few", 3, 256, (64,), options={"input_dtype": torch.float8_e4m3fn}),
+    Case("e4m3-input-many", 140, 144, (272,), F32, {"input_dtype": torch.float8_e4m3fn}),
     Case("weight-only-decode", 1, 2048, (70,), options={"setting": WEIGHT_ONLY}),
     Case("weight-only-odd", 5, 17, (15,), F32, {"setting": WEIGHT_ONLY}),
     Case("weight-only-siblings", 140, 128, (136, 24), F16, {"setting": WEIGHT_ONLY}),
@@ -77,13 +77,19 @@ CASES = [
     Case("blockwise-decode-split-k", 1, 2100, (24,), options=using("blockwise")),
     Case("blockwise-few-odd", 5, 131, (192, 3), F32, using("blockwise")),
     Case("blockwise-many-gated", 70, 144, (144, 144), options=using("blockwise", True, **GATE)),
-    Case("blockwise-by-row", 70, 256, (136,), F16, using("blockwise", blocks_by_row=True)),
-    Case("blockwise-e4m3-input", 3, 144, (130,), options=using("blockwise", input_dtype=E4M3)),
+    Case("blockwise-by-row", 70, 256, (136,), F16, using("blockwise", scales_by_row=True)),
+    Case(
+        "blockwise-e4m3-input",
+        3,
+        144,
+        (130,),
+        options=using("blockwise", input_dtype=torch.float8_e4m3fn),
+    ),
     Case("blockwise-weight-only", 70, 144, (200,), options=using("blockwise_weight_only")),
     Case("nvfp4-decode", 1, 2064, (24,), options=using("nvfp4")),
     Case("nvfp4-few-siblings", 5, 48, (70, 16), F32, using("nvfp4")),
     Case("nvfp4-many-gated", 70, 160, (136, 136), options=using("nvfp4", **GATE)),
-    Case("nvfp4-pair", 3, 256, (64,), F16, using("nvfp4", input_dtype=E2M1_PAIRS)),
+    Case("nvfp4-pair", 3, 256, (64,), F16, using("nvfp4", input_dtype=torch.uint8)),
     Case("nvfp4-weight-only", 70, 96, (136,), options=using("nvfp4_weight_only")),
     Case("experts-few", 11, 144, (70,), options=GROUPED),
     Case("experts-many", 300, 128, (144,), options=GROUPED | {"biases": (None,)}),

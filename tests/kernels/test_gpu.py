@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fp8_fx import ops
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels import counters, reference
 from fp8_fx.kernels.devices import gpu_of
@@ -139,13 +140,13 @@ def test_a_chain_of_launches_waits_for_each_link(tokens):
 
 
 @pytest.mark.parametrize(
-    "tokens, depth, width",
+    "tokens, K, width",
     [(2**19 + 5, 4096, 64), (2**19 + 5, 64, 4096), (2**19 + 5, 64, 4099), (3, 4096, 2**19 + 64)],
 )
-def test_more_than_two_to_the_31_elements(tokens, depth, width):
-    case = Case("", tokens, depth, (width,))
+def test_more_than_two_to_the_31_elements(tokens, K, width):
+    case = Case("", tokens, K, (width,))
     small = exact_operands(
-        Case("", 1, depth, (min(width, 4099),)).problem, Size(min(tokens, 7)), DEVICE
+        Case("", 1, K, (min(width, 4099),)).problem, Size(min(tokens, 7)), DEVICE
     )
 
     def tiled(tensor, count):
@@ -164,7 +165,7 @@ def test_precise_accumulation_is_closer_to_the_reference(tokens):
     for fast in (True, False):
         case = Case("", tokens, 8192, (1024,), F32, {"setting": Setting(fast_accum=fast)})
         torch.manual_seed(0)
-        codes, scale = reference.quantize(torch.randn(1024, 8192, device=DEVICE))
+        codes, scale = ops.quantize(torch.randn(1024, 8192, device=DEVICE))
         operands = rounds(case, 1)[0]._replace(codes=[codes], scales=[scale])
         (got,) = fused_and_split(case)[0](operands)
         (expected,) = reference.linear(case.problem, operands)

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from fp8_fx import ops
+from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.kernels import counters, launch, reference
 from fp8_fx.kernels.devices import H100, gpu_of
-from fp8_fx.kernels.problem import E4M3, FLOATS, Operands
+from fp8_fx.kernels.problem import Operands
 from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands
@@ -42,11 +43,11 @@ def test_every_candidate_matches_the_reference(case):
 
 def test_the_cases_reach_every_variant():
     builds = [
-        launch.Fused(case.problem, replace(H100, processors=4), tile).build
+        launch.Fused(case.problem, replace(H100, processors=4), tile).config
         for case in CASES
         for tile in candidate_tiles(case.problem, replace(H100, processors=4))
     ]
-    assert {build.regime for build in builds} == {"decode", "once", "product"}
+    assert {build.quantizers for build in builds} == {"each", "all", "none"}
     for switch in ("swap", "tma", "tma_store", "store_halves", "persistent", "gated"):
         assert {getattr(build, switch) for build in builds} == {True, False}, switch
     assert {(build.grouped, build.persistent) for build in builds if build.experts} == {
@@ -54,8 +55,8 @@ def test_the_cases_reach_every_variant():
         (True, False),
         (False, False),
     }
-    assert {build.split_k for build in builds} >= {1, 2}
-    assert {build.chunk < build.depth for build in builds} == {True, False}
+    assert {build.SPLIT_K for build in builds} >= {1, 2}
+    assert {build.COLUMNS < build.K for build in builds} == {True, False}
 
 
 @pytest.mark.parametrize(
@@ -75,14 +76,17 @@ def test_the_cases_reach_every_variant():
 def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, setting):
     if SMALL_GPU.arch == "sm_89":
         pytest.skip("this card casts through fp16")
-    case = replace(BY_NAME[name], dtype=dtype, widths=(16,))
+    case = replace(BY_NAME[name], dtype=dtype, Ns=(16,))
     problem = replace(case.problem, setting=setting)
-    x = torch.randn(case.tokens, case.depth) * torch.randn(case.tokens, case.depth).mul(2).exp()
+    x = torch.randn(case.tokens, case.K) * torch.randn(case.tokens, case.K).mul(2).exp()
     operands = exact_operands(problem, case.size, DEVICE)._replace(x=x.to(DEVICE, dtype))
     launches = record_launches(monkeypatch)
     path(problem, SMALL_GPU, candidate_tiles(problem, SMALL_GPU)[0])(operands)
-    expected = reference.quantize_input(operands.x, setting, operands.x_scale)
-    for got, wanted in zip(launches[0].args[1:4], expected[:3], strict=True):
+    expected = setting.input_format.quantize(
+        operands.x, scale=operands.x_scale, scale_ub=setting.scale_ub
+    )
+    written = [launches[0].arguments[key] for key in ("x_codes", "x_scales", "x_block_scales")]
+    for got, wanted in zip(written, expected[1:4], strict=True):
         assert got is wanted or torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
 
 
@@ -110,7 +114,7 @@ def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
             assert mismatch(case.problem, case.size, DEVICE, fused(case)) is None
         side = (seed + 1) % 2
         assert (shared[0], shared[counters.DONE + side]) == (side, 0)
-        assert not shared[counters.TILES :].any()
+        assert not shared[counters.TILE_COUNTERS :].any()
 
 
 @interpreter_only
@@ -152,7 +156,7 @@ def test_every_finite_code_decodes_exactly(arch, scheme, dtype):
     if HAS_GPU and arch == "gfx942":
         pytest.skip("needs the interpreter")
     bits = torch.arange(256, dtype=torch.uint8, device=DEVICE)
-    codes = bits[bits & 0x7F != 0x7F].view(E4M3)[:, None]
+    codes = bits[bits & 0x7F != 0x7F].view(torch.float8_e4m3fn)[:, None]
     setting = replace(BY_NAME["decode"].problem.setting, scheme=scheme)
     case = Case("", 1, 1, (len(codes),), dtype, {"setting": setting, "biases": (None,)})
     x = torch.full((1, 1), 448.0, dtype=dtype, device=DEVICE)
@@ -188,7 +192,7 @@ def test_bias_residual_and_norm(kernel, width, dtype, vectors):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_checks_weights_are_exact_in_tf32(scheme):
     problem = Case("", 3, 1024, (130,), options={"setting": Setting(scheme)}).problem
-    values = reference.dequantize(*exact_operands(problem, Size(3), DEVICE).weights[0])
+    values = exact_operands(problem, Size(3), DEVICE).weights(problem.format)[0].dequantize()
     assert not (values.view(torch.int32) & 0x1FFF).any()
 
 
@@ -200,4 +204,4 @@ def test_every_kind_of_problem_has_a_tile(arch):
             "", tokens, 256, (256,) * (1 + gated), options=options | {"grouped": experts > 0}
         )
         tiles = candidate_tiles(case.problem, GPUS[arch])
-        assert tiles and all(tile.stages >= 2 for tile in tiles)
+        assert tiles and all(tile.num_stages >= 2 for tile in tiles)

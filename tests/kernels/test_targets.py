@@ -19,7 +19,8 @@ FP8_INSTRUCTION = {
     "gfx950": ("_f8f6f4", "_fp8_fp8"),
 }
 FP4_INSTRUCTION = {"sm_100": "UTCOMMA.4X", "sm_120": "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3"}
-SCHEME_OF = {case.name: case.problem.scheme for case in CASES}
+INSTRUCTIONS = {"fp8": FP8_INSTRUCTION, "nvfp4": FP4_INSTRUCTION}
+PROBLEM_OF = {case.name: case.problem for case in CASES}
 # A build takes seconds, so by default each card gets what is particular to it.
 SAMPLES = {
     "hopper": {
@@ -63,18 +64,18 @@ def test_builds_use_tensor_cores_fit_and_do_not_spill(patterns):
 
 
 def check_product(arch, case, kernels):
-    names, scheme = [kernel["name"] for kernel in kernels], SCHEME_OF[case]
+    names, problem = [kernel["name"] for kernel in kernels], PROBLEM_OF[case]
     assert names == ["fp8_quantize"] * (case == "split") + ["fp8_linear"]
     product = kernels[-1]
-    fp32_product = "ragged" in case and not scheme.quantizes_input
+    fp32_product = "ragged" in case and problem.weight_only
     assert product["mma"] or fp32_product, (arch, case)
-    wanted = (FP4_INSTRUCTION if scheme.bits == 4 else FP8_INSTRUCTION).get(arch)
-    if wanted and scheme.quantizes_input:
+    wanted = INSTRUCTIONS[problem.format.tensor_cores].get(arch)
+    if wanted and not problem.weight_only:
         matches = str.startswith if arch.startswith("sm_") else str.endswith
         assert all(matches(each, wanted) for each in product["mma"]), (arch, case)
     if arch in ("sm_90", "sm_100") and ("prefill" in case or "many" in case):
         assert product["tma"], (arch, case)
     # A step of a scheme with blocks must wait for its product, to scale it.
-    overlaps = scheme.quantizes_input and not scheme.block
+    overlaps = not problem.weight_only and not problem.format.block_size
     if arch == "sm_90" and overlaps and "ragged" not in case and case != "one-by-one":
         assert product["asynchronous"], case

@@ -58,7 +58,7 @@ def test_each_compile_of_one_model_has_its_own_report():
 
 
 def test_the_roofline_is_symbolic_and_its_break_even_is_exact():
-    assert cost.TOKENS in cost.seconds(H100, "rowwise").free_symbols
+    assert cost.M in cost.seconds(H100, "rowwise").free_symbols
     large, small = cost.predict(H100, "rowwise", 28672, 4096), cost.predict(H100, "rowwise", 64, 64)
     assert 1.7 < large.speedup_1 < 2 and 1.7 < large.speedup_4096 < 2 and large.break_even == 1
     assert small.speedup_1 < 1 and small.break_even is None
@@ -66,13 +66,9 @@ def test_the_roofline_is_symbolic_and_its_break_even_is_exact():
     tokens = cost.predict(H100, "rowwise", 2048, 1024).break_even
     gain = cost.seconds(H100, None) - cost.seconds(H100, "rowwise")
     gain = gain.subs(
-        dict(
-            zip(
-                sympy.symbols("width depth", positive=True, integer=True), (2048, 1024), strict=True
-            )
-        )
+        dict(zip(sympy.symbols("N K", positive=True, integer=True), (2048, 1024), strict=True))
     )
-    assert gain.subs(cost.TOKENS, tokens - 1) < 0 <= gain.subs(cost.TOKENS, tokens)
+    assert gain.subs(cost.M, tokens - 1) < 0 <= gain.subs(cost.M, tokens)
 
 
 def test_a_break_that_ends_an_empty_graph_is_listed():

@@ -124,7 +124,7 @@ def test_the_first_use_needs_256_mib_beyond_one_launch(monkeypatch, clock, case)
 
 @pytest.mark.parametrize("case", [each for each in CASES if each.tokens > 4], ids=str)
 def test_the_pieces_of_a_check_cover_every_output(monkeypatch, case):
-    monkeypatch.setattr(check, "PIECE", case.depth * (case.tokens // 3))
+    monkeypatch.setattr(check, "PIECE", case.K * (case.tokens // 3))
     exact = functools.partial(reference.linear, case.problem)
 
     def wrong_in_the_corners(operands):

@@ -26,7 +26,7 @@ from fp8_fx.tuning.probe import Size, exact_operands
 from tests.helpers import assert_matches, compiled, mlp, schemes, simulate
 
 CPU = torch.device("cpu")
-PROBLEM = Problem(16, 32, (16,))
+PROBLEM = Problem(M=16, K=32, Ns=(16,))
 RIGHT = functools.partial(reference.linear, PROBLEM)
 NAMES = ["fused a", "fused b", "split a"]
 
@@ -126,7 +126,7 @@ def test_choices_are_stored_in_an_ascii_locale():
 
 def test_choices_persist_by_problem_card_versions_and_source(choose, monkeypatch):
     assert choose((3, 2, 1)) == choose((1, 2, 3)) == "split a" and not choose.timed
-    assert choose((1, 2, 3), problem=replace(PROBLEM, tokens=32)) == "fused a"
+    assert choose((1, 2, 3), problem=replace(PROBLEM, M=32)) == "fused a"
     for target, name, value in [
         (tuner, "gpu_of", lambda device: replace(H100, name="another")),
         (torch, "__version__", "9.9"),
@@ -164,9 +164,9 @@ def test_concurrent_writers_leave_a_whole_entry():
 
 
 def test_the_cost_model_prunes_tiles_that_leave_the_card_idle():
-    problem = Problem(128, 4096, (4096,))
+    problem = Problem(M=128, K=4096, Ns=(4096,))
     good = candidate_tiles(problem, H100)[0]
-    tiles = {"good": good, "idle": replace(good, tokens=128, channels=256)}
+    tiles = {"good": good, "idle": replace(good, BLOCK_M=128, BLOCK_N=256)}
     runners = {name: Fused(problem, H100, tile) for name, tile in tiles.items()} | {
         "scaled_mm": RIGHT
     }

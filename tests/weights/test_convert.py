@@ -60,15 +60,15 @@ def test_each_original_is_freed_before_the_next_is_converted(monkeypatch):
     model = mlp(256, 256, 256, 256).bfloat16()
     compiled(model)(torch.randn(2, 256).bfloat16())
     originals = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
-    alive, real = [], convert.pack
+    alive, real = [], convert.quantize_weight
     monkeypatch.setattr(
         convert,
-        "pack",
+        "quantize_weight",
         lambda *args: alive.append(sum(o() is not None for o in originals)) or real(*args),
     )
     fp8_fx.quantize_(model)
     assert alive == [3, 2, 1] and not any(each() for each in originals)
-    assert model[0].weight.packed.nbytes <= 0.52 * 256 * 256 * 2
+    assert model[0].weight.quantized.nbytes <= 0.52 * 256 * 256 * 2
     assert "Both copies" not in str(fp8_fx.report(compiled(model)))
 
 

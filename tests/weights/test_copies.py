@@ -55,7 +55,7 @@ WRITES = {
 
 def codes_of(module):
     (fp8_copy,) = fp8_copies[module].values()
-    return fp8_copy.packed.codes
+    return fp8_copy.quantized.codes
 
 
 @pytest.mark.inductor

@@ -1,0 +1,35 @@
+"""e4m3 codes with an fp32 scale for each block: 128 × 128 of a weight, and 1 × 128 of an input."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8_fx.formats.format import E4M3, FLOAT32, Element, Format, Quantized, scale_for, unit_scales
+from fp8_fx.formats.fp8 import to_e4m3
+
+
+def round_up_to_power_of_two(scales: Tensor) -> Tensor:
+    mantissa, _ = torch.frexp(scales)
+    return torch.where(mantissa == 0.5, scales, scales / mantissa)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blockwise(Format):
+    kernels, tensor_cores = "blockwise", "fp8"
+    code: Element = E4M3
+    block_scale: Element | None = FLOAT32
+    block_size: int = 128
+    ue8m0: bool = False  # Scales are powers of two.
+
+    def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
+        scales = scale_for(self.block_amax(values), self.largest, scale_ub)
+        scales = round_up_to_power_of_two(scales) if self.ue8m0 else scales
+        plain = Quantized(self, values, unit_scales(values), scales.contiguous())
+        return plain._replace(codes=to_e4m3(values, plain.spread_block_scales()))
+
+    def can_hold(self, other: Format) -> bool:
+        return super().can_hold(other) and self.ue8m0 <= getattr(other, "ue8m0", False)
+
+
+BLOCKWISE_WEIGHT, BLOCKWISE_INPUT = Blockwise(block_rows=128), Blockwise()

@@ -1,0 +1,242 @@
+"""What a number format is, and the tensors of a matrix that is quantized in one.
+
+Every format stores `value = code * block scale * row scale`. Some have no block scales.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# The smallest power of two whose e4m3 scale is still a normal fp32 number.
+AMAX_FLOOR = 2.0**-117
+
+
+@dataclass(frozen=True)
+class Element:
+    """The number type of codes or of block scales."""
+
+    name: str
+    dtype: torch.dtype  # of a tensor that holds such numbers
+    largest: float
+    packing: int = 1  # numbers in one element of that tensor
+    # From and to fp32. A copy into the tensor does whatever rounding `encode` leaves undone.
+    encode: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
+    decode: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
+
+
+E4M3 = Element("e4m3", torch.float8_e4m3fn, 448.0)
+FLOAT32 = Element("fp32", torch.float32, torch.finfo(torch.float32).max)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A layout. Each subclass adds the reference arithmetic that fills it."""
+
+    kernels: ClassVar[str]  # the module in `kernels/formats` that has its Triton code
+    tensor_cores: ClassVar[str]  # the kind that multiplies its codes as they are
+
+    code: Element
+    block_scale: Element | None = None
+    block_size: int = 0  # how many inputs share a block scale
+    block_rows: int = 1  # how many rows do
+    per_tensor: bool = False  # All rows have the same row scale. An input's may be static.
+
+    def __post_init__(self) -> None:
+        if (self.block_scale is None) != (self.block_size == 0):
+            raise ValueError(f"{self}: block scales need both a type and a block size.")
+        if self.block_scale is None and self.block_rows != 1:
+            raise ValueError(f"{self}: rows can share only block scales.")
+        if self.block_size and (self.block_size < 16 or self.block_size.bit_count() != 1):
+            raise ValueError(f"{self}: kernels need a block size of 16, 32, 64, ...")
+
+    def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> "Quantized":
+        """`values` are fp32. A per-tensor format gets its `scale`, repeated for each row."""
+        raise NotImplementedError
+
+    def quantize(
+        self, values: Tensor, *, scale: Tensor | None = None, scale_ub: float | None = None
+    ) -> "Quantized":
+        """`scale` replaces the one that a per-tensor format would take from `values`."""
+        values = values.float()
+        if not self.per_tensor:
+            return self.encode(values, None, scale_ub)
+        scale = self.tensor_scale(values, scale_ub) if scale is None else scale
+        values = values.where(values.isfinite(), math.nan)  # Infinity must not saturate.
+        return self.encode(values, unit_scales(values) * scale, scale_ub)
+
+    def tensor_scale(self, values: Tensor, scale_ub: float | None = None) -> Tensor:
+        """One scale, shaped [1]. It ignores NaN and infinity, so that they spoil only their row."""
+        amax = values.abs().nan_to_num(0, 0).amax() if values.numel() else values.new_zeros(())
+        return scale_for(amax.float().view(1), self.largest, scale_ub)
+
+    @property
+    def largest(self) -> float:
+        """The magnitude to which a scale maps the maximum that it is taken from."""
+        scaled_twice = self.per_tensor and self.block_scale
+        return self.code.largest * (scaled_twice.largest if scaled_twice else 1)
+
+    @property
+    def is_microscaled(self) -> bool:
+        """Whether a code times its block scale is exact in 16 bits. Such blocks must be whole."""
+        return self.block_scale not in (None, FLOAT32)
+
+    @property
+    def bytes_per_value(self) -> float:
+        scales = self.block_scale.dtype.itemsize / self.block_size if self.block_scale else 0
+        return 1 / self.code.packing + scales / self.block_rows
+
+    def blocks_in(self, K: int) -> int:
+        return -(-K // self.block_size) if self.block_size else 0
+
+    def fits(self, K: int) -> bool:
+        return not self.is_microscaled or K % self.block_size == 0
+
+    def can_hold(self, other: "Format") -> bool:
+        """Whether codes and scales of `other` are a matrix of this format as they are."""
+        return type(self) is type(other) and (self.code, self.block_size) == (
+            other.code,
+            other.block_size,
+        )
+
+    def empty(self, shape: Sequence[int], device: torch.device | str) -> "Quantized":
+        """Unwritten storage for a matrix of [rows, K], or a stack of them."""
+        *stack, rows, K = shape
+
+        def empty(height: int, width: int, element: Element) -> Tensor:
+            return torch.empty(*stack, height, width, dtype=element.dtype, device=device)
+
+        block_rows, blocks = -(-rows // self.block_rows), self.blocks_in(K)
+        return Quantized(
+            format=self,
+            codes=empty(rows, K // self.code.packing, self.code),
+            scale=empty(rows, 1, FLOAT32),
+            block_scales=empty(block_rows, blocks, self.block_scale) if self.block_scale else None,
+        )
+
+    def wrap(
+        self,
+        codes: Tensor,
+        scale: Tensor,
+        block_scales: Tensor | None = None,
+        input_scale: Tensor | None = None,
+    ) -> "Quantized":
+        """From tensors that may have travelled as bytes."""
+        if block_scales is not None and self.block_scale is not None:
+            block_scales = _viewed(block_scales, self.block_scale.dtype)
+        return Quantized(self, _viewed(codes, self.code.dtype), scale, block_scales, input_scale)
+
+    def block_amax(self, values: Tensor) -> Tensor:
+        """The largest magnitude of each block. The last blocks may be short."""
+
+        def largest(magnitudes: Tensor, size: int) -> Tensor:
+            padded = F.pad(magnitudes, (0, -magnitudes.shape[-1] % size))
+            return padded.unflatten(-1, (-1, size)).amax(-1)
+
+        amax = largest(values.abs(), self.block_size)
+        return largest(amax.mT, self.block_rows).mT if self.block_rows > 1 else amax
+
+
+class Quantized(NamedTuple):
+    """A matrix of [N, K] in some format. A stack of experts has one more leading dimension."""
+
+    format: Format
+    codes: Tensor  # [N, K / packing]
+    scale: Tensor  # fp32 [N, 1]
+    # [N / block_rows, K / block_size], rounded up. A matrix that was cut or joined inside a block
+    # has a row for each of its own.
+    block_scales: Tensor | None = None
+    input_scale: Tensor | None = None  # fp32 [1], for a weight whose input's scale is static
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self._asdict().items() if isinstance(each, Tensor)}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.codes.shape[-1] * self.format.code.packing
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.tensors.values())
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Quantized":
+        return self._replace(**{name: function(each) for name, each in self.tensors.items()})  # type: ignore[arg-type]
+
+    def expert(self, index: int | slice | Tensor) -> "Quantized":
+        matrices = self._replace(input_scale=None).map(lambda each: each[index])
+        return matrices._replace(input_scale=self.input_scale)
+
+    @property
+    def is_by_row(self) -> bool:
+        """Whether no two rows share a block scale."""
+        if self.block_scales is None or self.format.block_rows == 1:
+            return True
+        return self.block_scales.shape[-2] == self.codes.shape[-2]
+
+    def by_row(self) -> "Quantized":
+        """The same, with a row of block scales for each row."""
+        if self.block_scales is None or self.is_by_row:
+            return self
+        N, height = self.codes.shape[-2], self.format.block_rows
+        return self._replace(block_scales=scales_of_rows(self.block_scales, height, N, 0, N))
+
+    def channels(self, start: int, stop: int) -> "Quantized":
+        """Views of a range of rows. If it starts inside a block, block scales are copied."""
+        N = self.codes.shape[-2]
+        if stop - start == N:
+            return self
+        whole = self.by_row() if start % self.format.block_rows else self
+        height, block_scales = 1 if whole.is_by_row else self.format.block_rows, whole.block_scales
+        if block_scales is not None:
+            block_scales = block_scales[..., start // height : -(-stop // height), :]
+        codes, scale = (each[..., start:stop, :] for each in (self.codes, self.scale))
+        return self._replace(codes=codes, scale=scale, block_scales=block_scales)
+
+    def spread_block_scales(self) -> Tensor:
+        """The block scale of each value, in fp32."""
+        block_scales, element = self.by_row().block_scales, self.format.block_scale
+        assert block_scales is not None and element is not None
+        spread = element.decode(block_scales).repeat_interleave(self.format.block_size, -1)
+        return spread[..., : self.shape[-1]]
+
+    def unscaled(self) -> Tensor:
+        """The fp32 values in units of their row's scale."""
+        values = self.format.code.decode(self.codes)
+        return values if self.block_scales is None else values * self.spread_block_scales()
+
+    def dequantize(self) -> Tensor:
+        return self.unscaled() * self.scale
+
+
+def scale_for(amax: Tensor, largest: float, scale_ub: float | None = None) -> Tensor:
+    """The scale that maps `amax` to `largest`."""
+    if scale_ub is not None:  # An infinite row must stay visibly broken, not saturate.
+        amax = torch.where(amax < math.inf, amax.clamp(max=scale_ub), amax)
+    # On a GPU, dividing by a Python number multiplies by its rounded reciprocal.
+    return amax.clamp(min=AMAX_FLOOR * largest / E4M3.largest) / amax.new_full((), largest)
+
+
+def unit_scales(values: Tensor) -> Tensor:
+    return values.new_ones((*values.shape[:-1], 1), dtype=torch.float32)
+
+
+def scales_of_rows(block_scales: Tensor, block_rows: int, N: int, start: int, stop: int) -> Tensor:
+    """A row of block scales for each of a range of a matrix's N rows."""
+    if block_scales.shape[-2] != N:
+        block_scales = block_scales.repeat_interleave(block_rows, -2)
+    return block_scales[..., start:stop, :]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """For what refuses e4m3 tensors: pickle, `opcheck`, and Triton on some GPUs."""
+    return tensor.view(torch.uint8) if tensor.dtype == E4M3.dtype else tensor
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.view(dtype) if tensor.dtype == torch.uint8 != dtype else tensor

@@ -1,0 +1,31 @@
+"""e4m3 codes with one fp32 scale for each row, or for the whole tensor."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fp8_fx.formats.format import E4M3, Element, Format, Quantized, scale_for
+
+
+def to_e4m3(values: Tensor, scale: Tensor) -> Tensor:
+    """Rounded to nearest even, and saturating."""
+    return (values * scale.reciprocal()).clamp_(-E4M3.largest, E4M3.largest).to(E4M3.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FP8(Format):
+    kernels = tensor_cores = "fp8"
+    code: Element = E4M3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.code != E4M3 or self.block_size:
+            raise ValueError(f"{self}: its arithmetic is for e4m3 codes without blocks.")
+
+    def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
+        if scale is None:
+            scale = scale_for(values.abs().amax(-1, keepdim=True), self.largest, scale_ub)
+        return Quantized(self, to_e4m3(values, scale), scale)
+
+
+ROWWISE, TENSORWISE = FP8(), FP8(per_tensor=True)

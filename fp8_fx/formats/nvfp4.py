@@ -1,0 +1,48 @@
+"""e2m1 codes with an e4m3 scale for each 16, and one fp32 scale for the whole tensor."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8_fx.formats.format import E4M3, Element, Format, Quantized
+from fp8_fx.formats.fp8 import to_e4m3
+
+
+def _from_e2m1(pairs: Tensor) -> Tensor:
+    nibbles = torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)
+    index = (nibbles % 8).float()
+    size = torch.where(index < 4, index / 2, torch.where(index < 7, index - 2, E2M1.largest))
+    return torch.where(nibbles < 8, size, -size)
+
+
+# Two codes to a byte, the even element in the low half.
+E2M1: Element = Element("e2m1", torch.uint8, 6.0, packing=2, decode=_from_e2m1)
+
+
+def to_e2m1(values: Tensor, scale: Tensor) -> Tensor:
+    """Rounded to nearest even, and saturating. A zero or NaN `scale` keeps only the signs."""
+    size = (values.abs() * scale.reciprocal()).clamp_(max=E2M1.largest).where(scale > 0, 0)
+    # Magnitudes step by 0.5 up to 2, by 1 up to 4, and then by 2. `round` takes ties to even.
+    coarse = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
+    nibbles = (torch.where(size < 2, (size * 2).round(), coarse) + 8 * (values < 0)).to(E2M1.dtype)
+    return nibbles[..., ::2] + 16 * nibbles[..., 1::2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NVFP4Format(Format):
+    kernels = tensor_cores = "nvfp4"
+    code: Element = E2M1
+    block_scale: Element | None = E4M3
+    block_size: int = 16
+    per_tensor: bool = True
+
+    def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
+        assert scale is not None
+        values = values * scale.reciprocal()
+        block_scales = to_e4m3(self.block_amax(values), scale.new_full((), E2M1.largest))
+        codes = to_e2m1(values, block_scales.float().repeat_interleave(self.block_size, -1))
+        return Quantized(self, codes, scale, block_scales)
+
+
+NVFP4 = NVFP4Format()
