@@ -91,6 +91,10 @@ def rounded(values, scheme="rowwise", height=1, static=None, ue8m0=False):
         wanted = (groups.abs() * (1 / blocks)).nan_to_num(0, 0).clamp(max=6)
         codes = grid[(wanted[..., None] - grid).abs().argmin(-1)] * groups.sign()
         return (codes * blocks).flatten(-2).double() * scale.double()
+    if scheme.startswith("mxfp8"):
+        groups = values.unflatten(-1, (-1, 32))
+        scale = _scale(groups.abs().amax(-1, keepdim=True)).double().log2().ceil().exp2()
+        return (_e4m3((groups / scale).float()) * scale).flatten(-2)
     if scheme.startswith("blockwise"):
         rows = values.reshape(-1, values.shape[-1]).split(height)
         amax = [[b.abs().max().expand_as(b) for b in row.split(128, 1)] for row in rows]

@@ -40,15 +40,21 @@ def correct():
         return interpreter.TensorHandle(values, tl.float32)
 
     def dot_scaled(self, a, a_scale, _a_format, b, b_scale, _b_format, _fast, _a, _b, total):
-        """NVFP4 only. Triton 3.6 has none, and later versions take only e8m0 scales."""
+        """Triton 3.6 has none, and later versions take only e8m0 scales."""
 
-        def decoded(pairs, scales):
-            nibbles = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1)
-            values = E2M1[nibbles & 7] * np.where(nibbles & 8, np.float32(-1), np.float32(1))
-            return values * widened(scales).data.repeat(16, -1)
+        def decoded(codes, scales):
+            if scales.dtype.scalar == tl.uint8:
+                exponents = scales.data.astype(np.int32)
+                sizes = np.where(exponents == 255, np.nan, 2.0 ** (exponents - 127)).repeat(32, -1)
+            else:
+                sizes = widened(scales).data.repeat(16, -1)
+            if codes.shape == sizes.shape:
+                return recode(codes, tl.float8e4nv, tl.float32).view(np.float32) * sizes
+            nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
+            return E2M1[nibbles & 7] * np.where(nibbles & 8, -1, 1) * sizes
 
         product = decoded(a.data, a_scale) @ decoded(b.data.T, b_scale).T
-        return interpreter.TensorHandle(total.data + product, tl.float32)
+        return interpreter.TensorHandle(total.data + product.astype(np.float32), tl.float32)
 
     def index_scalars(tensor, scope):  # NumPy 2.4 refuses int() of a one-element array.
         patch_tensor(tensor, scope)

@@ -17,6 +17,7 @@ def round_up_to_power_of_two(scales: Tensor) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class Blockwise(Format):
     kernels, tensor_cores = "blockwise", "fp8"
+    options = ("block_rows", "ue8m0")
     code: Element = E4M3
     block_scale: Element | None = FLOAT32
     block_size: int = 128

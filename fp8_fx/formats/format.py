@@ -5,7 +5,7 @@ Every format stores `value = code * block scale * row scale`. Some have no block
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -40,6 +40,8 @@ class Format:
 
     kernels: ClassVar[str]  # the module in `kernels/formats` that has its Triton code
     tensor_cores: ClassVar[str]  # the kind that multiplies its codes as they are
+    # The fields that its arithmetic and its kernels allow to differ from their defaults.
+    options: ClassVar[tuple[str, ...]] = ()
 
     code: Element
     block_scale: Element | None = None
@@ -48,12 +50,11 @@ class Format:
     per_tensor: bool = False  # All rows have the same row scale. An input's may be static.
 
     def __post_init__(self) -> None:
-        if (self.block_scale is None) != (self.block_size == 0):
-            raise ValueError(f"{self}: block scales need both a type and a block size.")
-        if self.block_scale is None and self.block_rows != 1:
-            raise ValueError(f"{self}: rows can share only block scales.")
-        if self.block_size and (self.block_size < 16 or self.block_size.bit_count() != 1):
-            raise ValueError(f"{self}: kernels need a block size of 16, 32, 64, ...")
+        for each in fields(self):
+            if each.name not in self.options and getattr(self, each.name) != each.default:
+                raise ValueError(
+                    f"{type(self).__name__} has no arithmetic for another {each.name}."
+                )
 
     def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> "Quantized":
         """`values` are fp32. A per-tensor format gets its `scale`, repeated for each row."""

@@ -15,12 +15,8 @@ def to_e4m3(values: Tensor, scale: Tensor) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class FP8(Format):
     kernels = tensor_cores = "fp8"
+    options = ("per_tensor",)
     code: Element = E4M3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.code != E4M3 or self.block_size:
-            raise ValueError(f"{self}: its arithmetic is for e4m3 codes without blocks.")
 
     def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
         if scale is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fp8_fx.formats.blockwise import BLOCKWISE_INPUT, BLOCKWISE_WEIGHT
 from fp8_fx.formats.format import Format
 from fp8_fx.formats.fp8 import ROWWISE, TENSORWISE
+from fp8_fx.formats.mx import MXFP8
 from fp8_fx.formats.nvfp4 import NVFP4
 
 
@@ -25,9 +26,11 @@ SCHEMES = {
     "tensorwise": Scheme(TENSORWISE, TENSORWISE, "weight_only"),
     "blockwise": Scheme(BLOCKWISE_WEIGHT, BLOCKWISE_INPUT, "blockwise_weight_only"),
     "nvfp4": Scheme(NVFP4, NVFP4, "nvfp4_weight_only"),
+    "mxfp8": Scheme(MXFP8, MXFP8, "mxfp8_weight_only"),
     "weight_only": Scheme(ROWWISE, None, "weight_only"),
     "blockwise_weight_only": Scheme(BLOCKWISE_WEIGHT, None, "blockwise_weight_only"),
     "nvfp4_weight_only": Scheme(NVFP4, None, "nvfp4_weight_only"),
+    "mxfp8_weight_only": Scheme(MXFP8, None, "mxfp8_weight_only"),
 }
 
 

@@ -31,10 +31,10 @@ pytestmark = [
     pytest.mark.filterwarnings("error:fp8_fx"),
 ]
 NEW = sorted(SCHEMES.keys() - {"rowwise", "weight_only"})
-QUANTIZING = ["tensorwise", "blockwise", "nvfp4"]
+QUANTIZING = [name for name in NEW if Setting(name).input_format]
 
 
-def converted(scheme, K=144, width=40, static=None):
+def converted(scheme, K=160, width=40, static=None):
     layer = nn.Linear(K, width, device=DEVICE)
     weight = layer.weight.detach().clone()
     fp8_fx.quantize_(layer, {"*": scheme})
@@ -51,7 +51,7 @@ def uneven(*shape):
 @pytest.mark.parametrize("scheme", NEW)
 @torch.no_grad()
 def test_values_zeros_and_bad_tokens(scheme, kernel, monkeypatch):
-    layer, x = nn.Linear(272, 136, device=DEVICE), uneven(4, 272)  # Both last blocks are short.
+    layer, x = nn.Linear(288, 136, device=DEVICE), uneven(4, 288)  # Both last blocks are short.
     layer.weight[128:] *= 9
     layer.weight[5] = x[0] = x[3, 7] = 0
     fast, launches = (
@@ -85,7 +85,7 @@ def test_the_ends_of_the_range_and_odd_shapes(scheme, kernel):
 
 @pytest.mark.parametrize("kernel", ["reference", "fused"])
 def test_power_of_two_scales(kernel):
-    layer, x = nn.Linear(144, 130, device=DEVICE), uneven(3, 144)
+    layer, x = nn.Linear(160, 130, device=DEVICE), uneven(3, 160)
     x[0, :128] = x[0, :128].clamp(-7, 7).index_fill(0, torch.tensor([0], device=DEVICE), 7)
     recipe = {"*": {"scheme": "blockwise", "ue8m0": True}}
     expected = fp8_linear(x, layer.weight, layer.bias, "blockwise", ue8m0=True)
@@ -126,7 +126,7 @@ def test_a_static_scale_saturates(scheme, limit, kernel):
 @torch.no_grad()
 def test_siblings_share_a_launch_only_while_their_static_scales_agree():
     (a, a_weight), (b, b_weight) = (converted("tensorwise", static=0.01) for _ in range(2))
-    fast, x = compiled(Layer(lambda m, x: (m.a(x), m.b(x)), a=a, b=b)), uneven(3, 144)
+    fast, x = compiled(Layer(lambda m, x: (m.a(x), m.b(x)), a=a, b=b)), uneven(3, 160)
     for scale, launches in [(0.01, 1), (0.003, 1 + 2)]:
         state = copy.deepcopy(b.state_dict())
         state["weight"].set_input_scale(torch.tensor([scale]))
@@ -147,7 +147,7 @@ def test_siblings_share_a_launch_only_while_their_static_scales_agree():
 )
 @torch.no_grad()
 def test_an_e4m3_input(scheme, static, factor):
-    (layer, weight), x = converted(scheme, static=static), uneven(2, 3, 144).to(torch.float8_e4m3fn)
+    (layer, weight), x = converted(scheme, static=static), uneven(2, 3, 160).to(torch.float8_e4m3fn)
     values = x.double() * factor
     if scheme == "nvfp4":
         values = rounded(values, scheme, static=layer.weight.input_scale)
@@ -161,7 +161,7 @@ def test_an_e4m3_input(scheme, static, factor):
 @pytest.mark.parametrize("static", [None, 0.004])
 @torch.no_grad()
 def test_nvfp4_takes_a_pair(static):
-    (layer, _), x = converted("nvfp4", static=static), uneven(2, 3, 144)
+    (layer, _), x = converted("nvfp4", static=static), uneven(2, 3, 160)
     _, codes, scale, block_scales, _ = NVFP4.quantize(x, scale=layer.weight.input_scale)
     pair = (codes, block_scales) if static else (codes, block_scales.view(torch.uint8), scale[0, 0])
     for run in (layer, compiled(layer, fullgraph=True)):
@@ -176,7 +176,7 @@ def test_fusions_gradients_and_reloads(scheme, convert):
     def forward(m, x):
         return x + m.down(F.silu(m.gate(x)) * m.up(x)), m.q(x), m.k(x)
 
-    sizes = {"gate": (32, 48), "up": (32, 48), "down": (48, 32), "q": (32, 16), "k": (32, 8)}
+    sizes = {"gate": (32, 96), "up": (32, 96), "down": (96, 32), "q": (32, 16), "k": (32, 8)}
     model, other = (
         Layer(forward, **{n: nn.Linear(*s) for n, s in sizes.items()}) for _ in range(2)
     )
@@ -239,11 +239,11 @@ def test_a_slice_that_cuts_a_block_keeps_its_scales(convert):
 
 @pytest.mark.inductor
 def test_through_inductor_with_dynamic_shapes():
-    layers = {name: nn.Linear(144, 16, device=DEVICE) for name in QUANTIZING}
+    layers = {name: nn.Linear(160, 16, device=DEVICE) for name in QUANTIZING}
     model = Layer(lambda m, x: [each(x) for each in m.children()], **layers)
     fast = compiled(model, recipe={name: name for name in layers}, dynamic=True, fullgraph=True)
     for tokens in (3, 17):
-        x = uneven(tokens, 144)
+        x = uneven(tokens, 160)
         for y, (name, layer) in zip(fast(x), layers.items(), strict=True):
             assert_matches(y, fp8_linear(x, layer.weight, layer.bias, name))
     assert len(fp8_fx.report(fast).graphs) == 1
@@ -252,7 +252,7 @@ def test_through_inductor_with_dynamic_shapes():
 @pytest.mark.inductor
 @torch.no_grad()
 def test_layers_with_each_layout_of_block_scales_do_not_share_compiled_code():
-    (short, _), (by_row, _) = (converted("blockwise", 144, 136) for _ in range(2))
+    (short, _), (by_row, _) = (converted("blockwise", 160, 136) for _ in range(2))
     quantized = by_row.weight.quantized.by_row()
     quantized = quantized._replace(
         block_scales=quantized.block_scales * torch.rand_like(quantized.block_scales)
@@ -260,7 +260,7 @@ def test_layers_with_each_layout_of_block_scales_do_not_share_compiled_code():
     by_row.weight = nn.Parameter(
         FP8Weight(quantized, Setting("blockwise"), False, torch.float32), False
     )
-    x = uneven(3, 144)
+    x = uneven(3, 160)
     for layer in (short, by_row, short):
         expected = (rounded(x, "blockwise") @ layer.weight.dequantize().double().T).float()
         assert_matches(compiled(layer, kernel="fused")(x), expected + layer.bias)

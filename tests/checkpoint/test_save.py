@@ -27,7 +27,7 @@ SETTINGS = [
 def every_setting():
     """Each dynamic, and then the two schemes that can be static."""
     entries = [*map(dataclasses.asdict, SETTINGS), "tensorwise", "nvfp4", None]
-    model = mlp(*[144] * (len(entries) + 1))
+    model = mlp(*[160] * (len(entries) + 1))
     fp8_fx.quantize_(model, {str(index): each for index, each in enumerate(entries)})
     for layer in model[-3:-1]:
         layer.weight.set_input_scale(torch.rand(1))
@@ -38,7 +38,7 @@ def every_setting():
 def test_every_setting_round_trips_bit_for_bit(name, tmp_path):
     model = every_setting()
     fp8_fx.save(model, tmp_path / name)
-    assert bits(fp8_fx.load(mlp(*[144] * (len(model) + 1)), tmp_path / name)) == bits(model)
+    assert bits(fp8_fx.load(mlp(*[160] * (len(model) + 1)), tmp_path / name)) == bits(model)
 
 
 def test_global_scales_survive_being_stored_inverted(tmp_path):
@@ -182,12 +182,13 @@ def distance(got, expected):
 @torch.no_grad()
 def test_transformers_reads_a_mixed_recipe(tmp_path):
     names = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-    recipe = {f"*.{name}": scheme for name, scheme in zip(names, SCHEMES, strict=True)}
+    layers = [f"model.layers.{index}.*.{name}" for index in range(2) for name in names]
+    recipe = {"*": None} | dict(zip(layers, SCHEMES, strict=False))
     model = fp8_fx.from_pretrained(SAMPLES / "base_bf16", {"*": None}, dtype=torch.float32)
-    fp8_fx.quantize_(model, {"model.layers.1.mlp": None} | recipe)
-    for name, module in model.named_modules():
-        if name.endswith(("k_proj", "o_proj")):
-            module.weight.set_input_scale(torch.tensor(0.01))
+    fp8_fx.quantize_(model, recipe)
+    for weight in model.parameters():
+        if getattr(weight, "setting", Setting()).has_tensor_scale:
+            weight.set_input_scale(torch.tensor(0.01))
     fp8_fx.save(model, tmp_path)
     theirs = read_by_transformers(tmp_path)
     theirs.hf_quantizer.compressor.decompress_model(theirs)
@@ -196,7 +197,7 @@ def test_transformers_reads_a_mixed_recipe(tmp_path):
     for name, ours in model.named_modules():
         if isinstance(ours, nn.Linear):
             x, bias = torch.randn(1, 4, ours.in_features), 0 if ours.bias is None else ours.bias
-            room = 4e-3 if name.endswith(("o_proj", "down_proj")) else 1e-5
+            room = 4e-3 if "nvfp4" in getattr(ours.weight, "setting", Setting()).scheme else 1e-5
             assert distance(theirs.get_submodule(name)(x) - bias, ours(x) - bias) < room, name
 
 

@@ -65,7 +65,9 @@ CASES = [
             Case(
                 f"{scheme}-ragged",
                 200,
-                48 if "nvfp4" in scheme else 1001,
+                3 * Setting(scheme).weight_format.block_size
+                if Setting(scheme).weight_format.is_microscaled
+                else 1001,
                 (999,),
                 F32,
                 using(scheme),

@@ -70,6 +70,8 @@ def test_the_cases_reach_every_variant():
         ("few-no-bias", BF16, Setting("blockwise", ue8m0=True)),
         ("few-no-bias", BF16, Setting("nvfp4")),
         ("decode", F32, Setting("nvfp4")),
+        ("few-no-bias", BF16, Setting("mxfp8")),
+        ("decode", F32, Setting("mxfp8", 3.0)),
     ],
 )
 @pytest.mark.parametrize("path", [launch.Fused, launch.Split])
@@ -135,6 +137,11 @@ def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
         ("sm_100", "nvfp4-many-gated"),
         ("sm_120", "nvfp4-few-siblings"),
         ("sm_120", "experts-nvfp4"),
+        ("sm_100", "mxfp8-many-gated"),
+        ("sm_120", "mxfp8-decode"),
+        ("gfx950", "mxfp8-few-siblings"),
+        ("gfx942", "mxfp8-few-siblings"),
+        ("sm_80", "mxfp8-weight-only"),
     ],
 )
 def test_code_paths_of_other_cards(arch, name):

@@ -19,7 +19,12 @@ FP8_INSTRUCTION = {
     "gfx950": ("_f8f6f4", "_fp8_fp8"),
 }
 FP4_INSTRUCTION = {"sm_100": "UTCOMMA.4X", "sm_120": "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3"}
-INSTRUCTIONS = {"fp8": FP8_INSTRUCTION, "nvfp4": FP4_INSTRUCTION}
+MX_INSTRUCTION = {
+    "sm_100": ("UTCQMMA", "UTCOMMA"),
+    "sm_120": ("QMMA.SF", "OMMA.SF"),
+    "gfx950": "_f8f6f4",
+}
+INSTRUCTIONS = {"fp8": FP8_INSTRUCTION, "nvfp4": FP4_INSTRUCTION, "mx": MX_INSTRUCTION}
 PROBLEM_OF = {case.name: case.problem for case in CASES}
 # A build takes seconds, so by default each card gets what is particular to it.
 SAMPLES = {

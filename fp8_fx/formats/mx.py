@@ -1,0 +1,42 @@
+"""OCP microscaling: each 32 values share a scale that is a power of two. Row scales are one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8_fx.formats.blockwise import round_up_to_power_of_two
+from fp8_fx.formats.format import E4M3, Element, Format, Quantized, scale_for, unit_scales
+from fp8_fx.formats.fp8 import to_e4m3
+
+
+def _to_e8m0(scales: Tensor) -> Tensor:
+    """Rounded up, so that no value saturates. Infinity and NaN become 255."""
+    return (round_up_to_power_of_two(scales).view(torch.int32) >> 23 & 255).to(torch.uint8)
+
+
+def _from_e8m0(exponents: Tensor) -> Tensor:
+    # The byte is an fp32 exponent. One mantissa bit makes 0 into 2**-127, and 255 into NaN.
+    extreme = ((exponents == 0) | (exponents == 255)).int()
+    return (exponents.int() << 23 | extreme << 22).view(torch.float32)
+
+
+E8M0 = Element("e8m0", torch.uint8, 2.0**127, encode=_to_e8m0, decode=_from_e8m0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MX(Format):
+    kernels = tensor_cores = "mx"
+    code: Element = E4M3
+    block_scale: Element | None = E8M0
+    block_size: int = 32
+
+    def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
+        exponents = _to_e8m0(scale_for(self.block_amax(values), self.largest, scale_ub))
+        plain = Quantized(self, values, unit_scales(values), exponents)
+        return plain._replace(
+            codes=to_e4m3(values, _from_e8m0(exponents).repeat_interleave(self.block_size, -1))
+        )
+
+
+MXFP8 = MX()
