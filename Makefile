@@ -3,11 +3,12 @@ VENV ?= .venv
 # The oldest supported versions get an environment of their own.
 OLDEST_VENV ?= .venv-oldest
 WORKERS ?= auto
-GPU_TESTS = tests/kernels/test_kernels.py tests/kernels/test_gpu.py \
-	tests/backend/test_values.py tests/backend/test_schemes.py tests/backend/test_gpu.py \
-	tests/passes/test_experts.py
+KERNEL_TESTS = tests/kernels/test_kernels.py tests/kernels/test_gpu.py
+BACKEND_TESTS = tests/backend/test_values.py tests/backend/test_schemes.py \
+	tests/backend/test_gpu.py tests/passes/test_experts.py tests/passes/test_prenorms.py
 
-.PHONY: demo test test-oldest lint gpu-check gpu-check-dry
+.PHONY: demo test test-oldest lint gpu-check gpu-check-dry gpu-present
+.NOTPARALLEL:
 
 demo: $(VENV)/installed-transformers
 	$(VENV)/bin/python examples/demo.py $(ARGS)
@@ -27,14 +28,29 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# These two install nothing. $(PYTHON) needs torch, Triton, transformers, pytest-xdist and hypothesis.
-gpu-check:
+# These install nothing. $(PYTHON) needs torch, Triton, transformers, diffusers, pytest-xdist and
+# hypothesis, and torchao for the peers. Each part stops at the limit, and keeps what it has measured.
+LIMIT ?= timeout 470
+PARTS ?= kernels backend llama layers schemes flux moe experts blocks
+GPU_PYTEST = $(LIMIT) $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal
+
+gpu-check: $(addprefix gpu-check-,$(PARTS))
+
+gpu-present:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU: try make gpu-check-dry'"
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(GPU_TESTS)
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-check-kernels: gpu-present
+	$(GPU_PYTEST) $(KERNEL_TESTS)
+
+gpu-check-backend: gpu-present
+	$(GPU_PYTEST) $(BACKEND_TESTS)
+
+# A benchmark that runs out of time does not stop the next one.
+gpu-check-%: gpu-present
+	$(LIMIT) $(PYTHON) -m benchmarks.gpu $* $(ARGS) || test $$? = 124
 
 gpu-check-dry:
-	$(PYTHON) -m pytest -q --collect-only $(GPU_TESTS)
+	$(PYTHON) -m pytest -q --collect-only $(KERNEL_TESTS) $(BACKEND_TESTS)
 	$(PYTHON) -m benchmarks.gpu --dry-run $(ARGS)
 
 # uv installs torch's gigabytes several times faster than pip.

@@ -1,8 +1,9 @@
-"""The ways to run a bf16 module that the benchmark compares. All use Inductor's defaults."""
+"""The ways to run a bf16 module that the benchmark compares."""
 
 import copy
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,21 @@ from torch import Tensor, nn
 
 import fp8_fx
 from fp8_fx import ops
-from fp8_fx.formats.schemes import Setting
+from fp8_fx.formats.schemes import SCHEMES, Setting
 
-PEERS = ("torchao", "scaled_mm")
-OTHER_SCHEMES = ("weight_only", "tensorwise", "blockwise", "nvfp4")
+PEERS = ("torchao", "merged", "scaled_mm")
+OTHER_SCHEMES = tuple(name for name in SCHEMES if name != "rowwise")
+_TUNED = {"coordinate_descent_tuning": True}
+# What torchao's `recommended_inductor_config_setter` sets for the whole process.
+_RECOMMENDED = _TUNED | {
+    "coordinate_descent_check_all_directions": True,
+    "force_fuse_int_mm_with_mul": True,
+}
+# The names of linears that read the same input, in the order in which models call them.
+_SIBLINGS = [
+    *(("q", "k", "v"), ("q_proj", "k_proj", "v_proj"), ("to_q", "to_k", "to_v")),
+    *(("add_q_proj", "add_k_proj", "add_v_proj"), ("gate", "up"), ("gate_proj", "up_proj")),
+]
 
 
 class ScaledMMLinear(nn.Module):
@@ -45,6 +57,35 @@ def _scaled_mm(module: nn.Module) -> None:
             _scaled_mm(child)
 
 
+class _Share(nn.Module):
+    """Stands for one of several merged linears. The first computes the outputs of all."""
+
+    def __init__(self, waiting: list[Tensor], whole: nn.Linear | None, sizes: list[int]) -> None:
+        super().__init__()
+        self.waiting, self.whole, self.sizes = waiting, whole, sizes
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.whole is not None:
+            self.waiting.extend(self.whole(x).split(self.sizes, -1))
+        return self.waiting.pop(0)
+
+
+def merge_siblings(model: nn.Module) -> nn.Module:
+    """Give q, k and v one weight, and so gate and up, as serving engines do."""
+    for module, names in itertools.product(list(model.modules()), _SIBLINGS):
+        layers = [getattr(module, name, None) for name in names]
+        if all(isinstance(each, nn.Linear) for each in layers):
+            sizes, waiting = [each.out_features for each in layers], []
+            whole = nn.Linear(layers[0].in_features, sum(sizes), layers[0].bias is not None, "meta")
+            for name, _ in list(whole.named_parameters()):
+                setattr(
+                    whole, name, nn.Parameter(torch.cat([getattr(x, name).data for x in layers]))
+                )
+            for name in names:
+                setattr(module, name, _Share(waiting, whole if name == names[0] else None, sizes))
+    return model
+
+
 def _torchao(module: nn.Module) -> None:
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
@@ -52,11 +93,16 @@ def _torchao(module: nn.Module) -> None:
     config = Float8DynamicActivationFloat8WeightConfig(
         granularity=PerRow(), set_inductor_config=False
     )
-    quantize_(module, config)
+    # It gets the layers that we do: no head and no router.
+    quantize_(
+        module,
+        config,
+        lambda x, name: isinstance(x, nn.Linear) and not name.endswith(("lm_head", "mlp.gate")),
+    )
 
 
 def _ours(**options: Any) -> dict[str, Any]:
-    return {"backend": "fp8_fx", "options": {"strict": True, **options}}
+    return {"backend": "fp8_fx", "options": options}
 
 
 def _scheme(scheme: str) -> tuple[Callable[[nn.Module], Any], dict[str, Any]]:
@@ -66,14 +112,15 @@ def _scheme(scheme: str) -> tuple[Callable[[nn.Module], Any], dict[str, Any]]:
             batches = [torch.randn_like(weight[:16])]
         fp8_fx.quantize_(module, {"*": scheme}, batches)
 
-    return convert, _ours(kernel="fused")
+    return convert, _ours(kernel="fused" if Setting(scheme).input_format else "auto")
 
 
 # How to convert the weights, and the arguments of torch.compile.
 CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
-    "bf16": (lambda module: None, {}),
-    "torchao": (_torchao, {}),
-    "scaled_mm": (_scaled_mm, {}),
+    "bf16": (lambda module: None, {"options": _TUNED}),
+    "torchao": (_torchao, {"options": _RECOMMENDED}),
+    "merged": (lambda module: _torchao(merge_siblings(module)), {"options": _RECOMMENDED}),
+    "scaled_mm": (_scaled_mm, {"options": _TUNED}),
     "fused": (fp8_fx.quantize_, _ours(kernel="fused")),
     "auto": (fp8_fx.quantize_, _ours()),
     "split": (fp8_fx.quantize_, _ours(kernel="split")),
@@ -82,7 +129,7 @@ CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
 
 
 def available(device: torch.device) -> list[str]:
-    missing = [] if importlib.util.find_spec("torchao") else ["torchao"]
+    missing = [] if importlib.util.find_spec("torchao") else ["torchao", "merged"]
     return [
         name for name in CONTENDERS if name not in (missing if device.type == "cuda" else PEERS)
     ]

@@ -1,6 +1,5 @@
-"""What fp8_fx costs on the host, measured on a CPU: binding, dispatch, passes and the CPU path."""
+"""What fp8_fx costs on the host, measured on a CPU: binding, passes and launching."""
 
-import argparse
 import gc
 import time
 import timeit
@@ -11,13 +10,16 @@ from unittest import mock
 import torch
 from torch import nn
 
+from benchmarks.launching import stand_in_driver
 from fp8_fx import ops
 from fp8_fx.backend import compile_graph
 from fp8_fx.compat import inductor
+from fp8_fx.formats.format import as_bytes
 from fp8_fx.kernels import launch
 from fp8_fx.kernels.devices import H100
 from fp8_fx.kernels.problem import Problem
 from fp8_fx.kernels.tiles import candidate_tiles
+from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import Choice
 
 
@@ -42,51 +44,37 @@ def binding_and_passes(layers: int) -> None:
     torch.compile(model, backend=backend)(torch.randn(1, 64))
 
 
-def dispatch() -> None:
-    """The op as Inductor's code calls it, with the kernel, or else the whole launcher, left out."""
-    problem = Problem(M=1, K=4096, Ns=(4096,), biases=(torch.bfloat16,))
-    codes, scale = ops.quantize(torch.randn(4096, 4096))
-    x, bias, call = (
-        torch.randn(1, 4096).bfloat16(),
-        torch.randn(4096).bfloat16(),
-        ops.describe(problem, "fused"),
-    )
-    launcher = launch.Fused(problem, H100, candidate_tiles(problem, H100)[0])
+def dispatch(M: int) -> None:
+    """The op as Inductor's code calls it, with all Python up to the driver, Triton's included."""
+    problem = Problem(M=M, K=4096, Ns=(4096,), biases=(torch.bfloat16,))
+    x, codes, scales, biases, *_ = exact_operands(problem, Size(M), torch.device("cpu"))
+    arguments = ops.describe(problem, "fused"), x, [as_bytes(codes[0])], scales, biases
     op = torch.ops.fp8_fx.launch.default
-    library = torch.library.Library("fp8_fx_benchmark", "DEF")
+    library = torch.library.Library(f"fp8_fx_benchmark_{M}", "DEF")
     library.define(str(op._schema).removeprefix("fp8_fx::"))
     library.impl("launch", lambda *_: [], "CompositeExplicitAutograd")
-    empty = torch.ops.fp8_fx_benchmark.launch.default
-    floor = microseconds(lambda: empty(call, x, [codes], [scale], [bias]), 2000)
-    print(f"dispatch of an empty Python op with the same arguments: {floor:.1f} µs")
-    for label, runner in (
-        ("to the launcher", lambda _: []),
-        ("to Triton, with allocations", launcher),
-    ):
-        ops.choices[call, 1, x.device] = Choice("fused", runner)
-        with mock.patch.object(launch.fp8_linear, "run", lambda *_, **__: None):
-            cost = microseconds(lambda: op(call, x, [codes], [scale], [bias]), 2000)
-        print(f"dispatch {label}: {cost:.1f} µs")
+    empty = getattr(torch.ops, f"fp8_fx_benchmark_{M}").launch.default
+    launcher = launch.Fused(problem, H100, candidate_tiles(problem, H100)[0])
+    ops.choices[arguments[0], M, x.device] = Choice("fused", launcher)
 
+    def ordinary() -> None:
+        launcher.builds.clear()
+        op(*arguments)
 
-def cpu_path() -> None:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=torch.float32)
-    fast, tokens = torch.compile(model, backend="fp8_fx"), torch.randint(50_000, (1, 512))
-    fast(tokens)
-    eager, ours = (microseconds(lambda f=f: f(tokens), 1) / 1e6 for f in (model, fast))
+    with stand_in_driver(lambda *_: None):
+        floor, short, slow = (
+            microseconds(each, 2000)
+            for each in (lambda: empty(*arguments), lambda: op(*arguments), ordinary)
+        )
     print(
-        f"GPT-2 at 512 tokens: eager fp32 {eager:.2f} s, fp8_fx {ours:.2f} s, {ours / eager:.2f}×"
+        f"{M} tokens{', TMA' * launcher.tile.tma}: {short:.1f} µs, {short / floor:.1f} times "
+        f"an empty Python op ({floor:.1f} µs); {slow:.1f} µs by Triton's ordinary launch"
     )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpt2", action="store_true", help="also time GPT-2, which is downloaded")
     with torch.no_grad():
         for count in (32, 32, 100, 320):  # The first run pays for imports.
             binding_and_passes(count)
-        dispatch()
-        if parser.parse_args().gpt2:
-            cpu_path()
+        for count in (1, 16, 64):
+            dispatch(count)

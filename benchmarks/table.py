@@ -18,19 +18,27 @@ def speedups(row: dict[str, Any], ours: str) -> tuple[float, float]:
     """Against the best FP8 peer, which is NaN if none ran, and against bf16."""
     times = row["microseconds"]
     peer = min((times[name] for name in PEERS if name in times), default=math.nan)
-    return peer / times[ours], times["bf16"] / times[ours]
+    return peer / times.get(ours, math.nan), times.get("bf16", math.nan) / times.get(ours, math.nan)
 
 
 def _table(first: str, rows: dict[str, dict[str, Any]], unit: float, digits: int) -> list[str]:
     names = [name for name in CONTENDERS if any(name in r["microseconds"] for r in rows.values())]
-    headings = [first, *names, "fused vs peer / bf16", "auto vs peer / bf16"]
+    headings = [
+        first,
+        *names,
+        "fused vs peer / bf16",
+        "auto vs peer / bf16",
+        "auto, share of limit",
+    ]
     lines = [headings, ["---"] + ["--:"] * (len(headings) - 1)]
     for label, row in rows.items():
         times = {name: f"{time / unit:.{digits}f}" for name, time in row["microseconds"].items()}
         times |= dict.fromkeys(row["failed"], "fails")
         ratios = ["{:.2f}× / {:.2f}×".format(*speedups(row, ours)) for ours in ("fused", "auto")]
         ratios = [each.replace("nan×", "–") for each in ratios]
-        lines.append([label, *(times.get(name, "") for name in names), *ratios])
+        share = row.get("share_of_limit", {}).get("auto")
+        share = "–" if share is None else f"{share:.0%}"
+        lines.append([label, *(times.get(name, "") for name in names), *ratios, share])
     return [f"| {' | '.join(line)} |" for line in lines]
 
 

@@ -26,8 +26,10 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler(request, monkeypatch, tmp_path):
+def _fresh_compiler(request, monkeypatch, tmp_path, tmp_path_factory):
     torch.compiler.reset()
-    monkeypatch.setenv("FP8_FX_CACHE_DIR", str(tmp_path / "tunings"))
+    # Tests share the CPU's builds, which take seconds, and not their tuning results.
+    monkeypatch.setenv("FP8_FX_CACHE_DIR", str(tmp_path_factory.getbasetemp().parent / "fp8_fx"))
+    monkeypatch.setattr("fp8_fx.tuning.store.cache_folder", lambda: tmp_path / "tunings")
     if not request.node.get_closest_marker("inductor"):  # It takes seconds a graph.
         monkeypatch.setattr("fp8_fx.compat.inductor.lower", lambda module, *_: module.forward)

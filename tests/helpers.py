@@ -190,9 +190,11 @@ def record_launches(monkeypatch):
     for name in ("fp8_linear", "fp8_quantize"):
         kernel = getattr(linear, name)
 
-        def run(*args, name=name, real=kernel.run, **kwargs):
-            launches.append(SimpleNamespace(name=name, arguments=kwargs))
-            return real(*args, **kwargs)
+        def run(*args, name=name, real=kernel.run, names=kernel.arg_names, **kwargs):
+            launches.append(
+                SimpleNamespace(name=name, arguments=dict(zip(names, args, strict=True)))
+            )
+            real(*args, **kwargs)  # With no build to keep, every launch comes through here.
 
         monkeypatch.setattr(kernel, "run", run)
     return launches

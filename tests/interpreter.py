@@ -4,6 +4,8 @@ As shipped, it mis-rounds casts whose mantissa carries, and multiplies bf16 bit 
 integers. A correct FP8 kernel then lands several percent off.
 """
 
+import functools
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -31,6 +33,36 @@ def recode(data, source, target, rounding=None):
     return encoded.view(f"u{target.itemsize}").reshape(np.shape(data))
 
 
+def run_ptx(asm, registers):
+    def permute(a, b, selector):
+        """Each nibble picks a byte of `b:a`, or with its top bit that byte's sign."""
+        result = np.zeros_like(a)
+        for at in range(4):
+            nibble = int(selector) >> 4 * at & 15
+            byte = (b if nibble & 4 else a) >> 8 * (nibble & 3) & 255
+            result |= ((byte >> 7) * 255 if nibble & 8 else byte) << 8 * at
+        return result
+
+    def fma(dtype, *words):
+        halves = (np.broadcast_to(x, words[0].shape).copy().view(np.int16) for x in words)
+        a, b, c = (torch.from_numpy(each).view(dtype).double() for each in halves)
+        return (a * b + c).to(dtype).view(torch.int16).numpy().view(np.uint32)
+
+    operations = {
+        "mov.b32": lambda a: a,
+        "prmt.b32": permute,
+        "shl.b32": np.left_shift,
+        "and.b32": np.bitwise_and,
+        "fma.rn.f16x2": functools.partial(fma, torch.float16),
+        "fma.rn.bf16x2": functools.partial(fma, torch.bfloat16),
+    }
+    for statement in asm.strip("{ ;}").split(";")[1:]:
+        name, target, *sources = statement.replace(",", " ").split()
+        values = [np.uint32(x) if x.isdigit() else registers[x] for x in sources]
+        registers[target] = operations[name](*values)
+    return registers
+
+
 def correct():
     builder = interpreter.InterpreterBuilder
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
@@ -56,11 +88,25 @@ def correct():
         product = decoded(a.data, a_scale) @ decoded(b.data.T, b_scale).T
         return interpreter.TensorHandle(total.data + product.astype(np.float32), tl.float32)
 
+    def inline_asm(asm, constraints, args, dtype, is_pure, pack, **_):
+        """Runs the few PTX instructions of the packed decode. A prefetch does nothing."""
+        asm, (source,) = getattr(asm, "value", asm), args
+        if asm.startswith("prefetch"):
+            return source
+        words = np.ascontiguousarray(source.handle.data).view(np.uint32)
+        registers = run_ptx(asm, {"$2": words})
+        pairs = np.stack([registers["$0"], registers["$1"]], -1).view(np.uint16)
+        handle = interpreter.TensorHandle(pairs.reshape(source.handle.data.shape), dtype)
+        if dtype == tl.float16:
+            handle.data = handle.data.view(np.float16)
+        return tl.tensor(handle, tl.block_type(dtype, source.shape))
+
     def index_scalars(tensor, scope):  # NumPy 2.4 refuses int() of a one-element array.
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.flat[0]))
 
     tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8  # Triton 3.6 has no entry for fnuz.
+    tl.inline_asm_elementwise = inline_asm
     builder.create_dot_scaled = dot_scaled
     interpreter._convert_float = recode
     interpreter._patch_lang_tensor = index_scalars

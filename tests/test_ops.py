@@ -83,4 +83,4 @@ def test_a_launch_switches_to_its_tensors_device(monkeypatch):
     monkeypatch.setitem(ops.choices, ("call", 4, second), Choice("fused", lambda _: current[-1]))
     x = mock.Mock(shape=(3, 32), device=second, is_cuda=True, itemsize=2)
     x.numel.return_value, x.storage_offset.return_value = 96, 0
-    assert dispatch._launch("call", x, [], [], []) == 1 and current == [0]
+    assert dispatch.launch("call", x, [], [], []) == 1 and current == [0]

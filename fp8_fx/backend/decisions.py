@@ -47,6 +47,10 @@ def decide(
         elif places[0].path is None and not isinstance(weight, nn.Parameter):
             why = "the weight is not a parameter or a buffer of the compiled model"
             decision = decision._replace(setting=None, reason=Reason(why, "Register it as one."))
+        elif decision.setting and not gpu_of(shard.device).architecture.has_triton_mma:
+            why = f"{gpu_of(shard.device).name} is too old for FP8 weights to be any faster"
+            reason = Reason(why, "To halve their memory all the same, call fp8_fx.quantize_.")
+            decision = decision._replace(setting=None, reason=reason)
         if decision.setting and position in uses.refusals:
             reason = uses.refusals[position].reason
             if uses.matches.get(position):

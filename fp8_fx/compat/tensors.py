@@ -17,6 +17,7 @@ scaled_mm = torch._scaled_mm
 keep_gpu_busy = torch.cuda._sleep
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 outside_tracing = _disable_current_modes
 
 is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]

@@ -29,8 +29,12 @@ class Blockwise(Format):
         plain = Quantized(self, values, unit_scales(values), scales.contiguous())
         return plain._replace(codes=to_e4m3(values, plain.spread_block_scales()))
 
+    @property
+    def has_power_of_two_scales(self) -> bool:
+        return self.ue8m0
+
     def can_hold(self, other: Format) -> bool:
-        return super().can_hold(other) and self.ue8m0 <= getattr(other, "ue8m0", False)
+        return super().can_hold(other) and self.ue8m0 <= other.has_power_of_two_scales
 
 
 BLOCKWISE_WEIGHT, BLOCKWISE_INPUT = Blockwise(block_rows=128), Blockwise()

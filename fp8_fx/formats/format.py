@@ -40,6 +40,8 @@ class Format:
 
     kernels: ClassVar[str]  # the module in `kernels/formats` that has its Triton code
     tensor_cores: ClassVar[str]  # the kind that multiplies its codes as they are
+    # If it is microscaled, the 16-bit type that holds any code times its block scale.
+    exact_dtype: ClassVar[torch.dtype] = torch.bfloat16
     # The fields that its arithmetic and its kernels allow to differ from their defaults.
     options: ClassVar[tuple[str, ...]] = ()
 
@@ -86,6 +88,10 @@ class Format:
     def is_microscaled(self) -> bool:
         """Whether a code times its block scale is exact in 16 bits. Such blocks must be whole."""
         return self.block_scale not in (None, FLOAT32)
+
+    @property
+    def has_power_of_two_scales(self) -> bool:
+        return False
 
     @property
     def bytes_per_value(self) -> float:

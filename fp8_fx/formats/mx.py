@@ -31,6 +31,10 @@ class MX(Format):
     block_scale: Element | None = E8M0
     block_size: int = 32
 
+    @property
+    def has_power_of_two_scales(self) -> bool:
+        return True
+
     def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
         exponents = _to_e8m0(scale_for(self.block_amax(values), self.largest, scale_ub))
         plain = Quantized(self, values, unit_scales(values), exponents)

@@ -32,6 +32,7 @@ def to_e2m1(values: Tensor, scale: Tensor) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class NVFP4Format(Format):
     kernels = tensor_cores = "nvfp4"
+    exact_dtype = torch.float16
     code: Element = E2M1
     block_scale: Element | None = E4M3
     block_size: int = 16

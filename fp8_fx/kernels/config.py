@@ -1,7 +1,7 @@
 """The compile-time constants of the kernels, which know them as `CFG`."""
 
 import importlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ import triton
 from fp8_fx.compat.inductor import source_hash
 from fp8_fx.formats.format import Format
 from fp8_fx.kernels.devices import GPU
-from fp8_fx.kernels.problem import Problem
-from fp8_fx.kernels.tiles import Tile, count_tiles, main_loop, quantizer_tile
+from fp8_fx.kernels.problem import Norm, Problem
+from fp8_fx.kernels.tiles import Tile, count_tiles, main_loop, quantizer_tile, stores_values
 
 INTERPRETED = triton.knobs.runtime.interpret
 
@@ -23,9 +23,15 @@ class QuantizerConfig:
     ROWS: int  # A program quantizes ROWS × COLUMNS values at a time.
     COLUMNS: int
     scale_ub: float | None
+    norm: Norm | None
     fnuz: bool
     dependent_launch: bool
+    # How a quantized input differs from its format, where one launch writes and reads it.
+    stores_values: bool = False  # 16-bit values in place of codes and block scales
+    stores_fnuz: bool = False
+    transposes_scales: bool = False  # Block scales are [K / block size, M].
     # The format's Triton functions. Triton's cache does not look inside them, hence `source`.
+    decode: Any = field(compare=False, repr=False)
     encode: Any = field(compare=False, repr=False)
     multiply: Any = field(compare=False, repr=False)
     source: str
@@ -33,7 +39,8 @@ class QuantizerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config(QuantizerConfig):
-    # Who quantizes the input: "each" program for itself, "all" of them together, or "none".
+    # Who quantizes the input: "each" program for itself, "all" of them together before any tile,
+    # each as its tiles need it ("lazy"), or "none".
     quantizers: str
     dequantizes: bool  # Tensor cores multiply 16-bit or 32-bit values, not codes.
     x_packing: int  # inputs in one element of what the main loop reads
@@ -53,6 +60,13 @@ class Config(QuantizerConfig):
     persistent: bool
     flatten: bool
     promote_every: int | None  # FP8 tensor cores hand their sum over to fp32 after so many terms.
+    promotes_steps: bool  # The same after each step, where the instruction cannot do it.
+    unit_scaled_mma: bool  # FP8 codes go through the block-scaled instruction, with scales of one.
+    unpacks_pairs: bool  # e4m3 weights become 16-bit values two at a time, in inline PTX.
+    waits_for_stores: bool  # On AMD, a barrier does not wait for a wave's stores.
+    scale_stages: int | None  # Block scales are pipelined too, not only what tensor cores read.
+    prefetch: bool
+    swizzled: bool
     gain: float  # undoes a power of two by which the main loop shrinks its operands
     activation: str | None
     gated: bool
@@ -67,8 +81,10 @@ def quantizer_config(problem: Problem, gpu: GPU, num_warps: int, programs: int) 
         ROWS=rows,
         COLUMNS=columns,
         scale_ub=problem.setting.scale_ub,
+        norm=problem.norm,
         fnuz=gpu.architecture.fnuz,
         dependent_launch=gpu.architecture.dependent_launch and not INTERPRETED,
+        decode=functions.decode,
         encode=functions.encode,
         multiply=functions.multiply,
         source=source_hash("kernels")[:16],
@@ -77,7 +93,7 @@ def quantizer_config(problem: Problem, gpu: GPU, num_warps: int, programs: int) 
 
 def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
     format, loop = problem.format, main_loop(problem, gpu)
-    quantizers = "each" if tile.private_input else "all"
+    quantizers = "each" if tile.private_input else "lazy" if tile.lazy_input else "all"
     if problem.prequantized or problem.weight_only:
         quantizers = "none"
     count = count_tiles(problem.M, problem.output_Ns, tile) * tile.split_k
@@ -87,12 +103,20 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
     else:
         gain = 4.0 if gpu.architecture.fnuz and loop != "dequantized" else 1.0
     aligned = all(N * problem.dtype.itemsize % 16 == 0 for N in problem.output_Ns)
-    promotes = loop == "precise" and gpu.architecture.short_accumulator
+    architecture, values = gpu.architecture, stores_values(problem, gpu)
+    promotes = loop == "precise" and architecture.short_accumulator
+    old_nvidia = gpu.capability >= 80 and not gpu.has_fp8
+    quantizer = replace(
+        quantizer_config(problem, gpu, tile.num_warps, programs),
+        stores_values=values,
+        stores_fnuz=architecture.fnuz and quantizers != "none" and not values,
+        transposes_scales=loop == "blockwise" and quantizers in ("all", "lazy"),
+    )
     return Config(
-        **vars(quantizer_config(problem, gpu, tile.num_warps, programs)),
+        **vars(quantizer),
         quantizers=quantizers,
         dequantizes=loop == "dequantized",
-        x_packing=1 if problem.weight_only else format.code.packing,
+        x_packing=1 if problem.weight_only or values else format.code.packing,
         block_rows=1 if problem.scales_by_row else format.block_rows,
         weights=len(problem.Ns),
         experts=problem.experts,
@@ -111,8 +135,15 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
         persistent=tile.persistent,
         # Flattening lets a tile's loads overlap the previous tile's epilogue. With two
         # accumulators it would make the assembler serialize the MMAs.
-        flatten=not (problem.gated or format.block_size),
+        flatten=not (problem.gated or format.block_size or tile.lazy_input),
         promote_every=min(tile.BLOCK_K, 128) if promotes else None,
+        promotes_steps=promotes and not architecture.async_mma,
+        unit_scaled_mma=architecture.prefers_scaled_mma and tile.BLOCK_K >= 128,
+        unpacks_pairs=old_nvidia and problem.input_dtype.itemsize == 2,
+        waits_for_stores=not gpu.capability and not INTERPRETED,
+        scale_stages=tile.num_stages if loop == "blockwise" and architecture.async_mma else None,
+        prefetch=tile.prefetch,
+        swizzled=tile.swizzled,
         gain=gain,
         activation=problem.activation,
         gated=problem.gated,

@@ -15,7 +15,9 @@ from torch import Tensor
 # Offsets in int32s. Tickets are at 0; each kind of counter has its own cache line.
 DONE = 32
 TILE_COUNTERS = 64
-SIZE = 256
+LAZY = 256  # tickets, finished programs, and then the finished groups of each band
+BANDS = 128
+SIZE = 512
 _RESERVE = 1024
 
 _by_stream: dict[tuple[torch.device, int], Tensor] = {}

@@ -16,6 +16,10 @@ class Architecture:
     async_mma: bool = False
     dependent_launch: bool = False  # A kernel may begin while the previous one drains.
     short_accumulator: bool = False  # FP8 tensor cores add with fewer bits than fp32.
+    # Its plain FP8 instruction runs at half the rate of the block-scaled one.
+    prefers_scaled_mma: bool = False
+    tensor_memory: bool = False  # Block scales can bypass registers, if they are swizzled.
+    has_triton_mma: bool = True  # Otherwise Triton multiplies without tensor cores.
     fnuz: bool = False  # FP8 tensor cores take e4m3fnuz.
     # Sustained bf16 FLOP/s of one multiprocessor. Only sm_90's is measured; the others are 80% of
     # the vendors' dense peaks.
@@ -29,18 +33,21 @@ _HOPPER = Architecture(
     short_accumulator=True,
     flops=5.9e12,
 )
-_BLACKWELL = replace(
-    _HOPPER, tensor_cores=("fp8", "nvfp4", "mx"), short_accumulator=False, flops=12e12
-)
+_MICROSCALED = ("fp8", "nvfp4", "mx")
 # An NVIDIA GPU that is not listed counts as the nearest older one.
 ARCHITECTURES = {
+    "sm_75": Architecture(has_triton_mma=False),
     "sm_80": Architecture(flops=2.3e12),
     "sm_86": Architecture(),
-    "sm_89": Architecture(tensor_cores=("fp8",)),
+    "sm_89": Architecture(tensor_cores=("fp8",), short_accumulator=True),
     "sm_90": _HOPPER,
-    "sm_100": _BLACKWELL,
+    "sm_100": replace(
+        _HOPPER, tensor_cores=_MICROSCALED, short_accumulator=False, tensor_memory=True, flops=12e12
+    ),
     # It has TMA, but Triton 3.6 spills registers around each TMA load there.
-    "sm_120": replace(_BLACKWELL, async_mma=False, flops=1.0e12),
+    "sm_120": Architecture(
+        tensor_cores=_MICROSCALED, dependent_launch=True, prefers_scaled_mma=True
+    ),
     "gfx942": Architecture(tensor_cores=("fp8",), fnuz=True, flops=3.4e12),
     "gfx950": Architecture(tensor_cores=("fp8", "mx"), flops=7.8e12),
 }
@@ -53,6 +60,7 @@ class GPU:
     processors: int
     shared_memory: int  # bytes that one program may use
     bandwidth: float  # bytes a second
+    microscaling: bool = True  # False pretends that its tensor cores take no block scales.
 
     @property
     def capability(self) -> int:
@@ -63,11 +71,14 @@ class GPU:
     def family(self) -> str:
         """Its key in the tables of architectures and of tiles."""
         older = [each for each in ARCHITECTURES if 0 < _capability(each) <= self.capability]
-        return self.arch if self.arch in ARCHITECTURES else older[-1] if older else "sm_86"
+        unlisted = older[-1] if older else "sm_75" if self.capability else "sm_86"
+        return self.arch if self.arch in ARCHITECTURES else unlisted
 
-    @property
+    @functools.cached_property
     def architecture(self) -> Architecture:
-        return ARCHITECTURES[self.family]
+        whole = ARCHITECTURES[self.family]
+        plain = tuple(kind for kind in whole.tensor_cores if kind not in ("nvfp4", "mx"))
+        return whole if self.microscaling else replace(whole, tensor_cores=plain)
 
     @property
     def has_fp8(self) -> bool:

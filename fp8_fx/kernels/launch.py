@@ -1,15 +1,22 @@
-"""Launchers: they decide what they can for a problem once, and do the rest on each call."""
+"""Launchers: they decide what they can for a problem once, and do the rest on each call.
 
+Triton's ordinary launch inspects every argument to find the build, which takes longer than a
+kernel for few tokens runs. So a launcher keeps each build, and from then on hands it addresses.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8_fx.formats.format import Quantized, as_bytes
-from fp8_fx.kernels.config import QuantizerConfig, config_for, quantizer_config
+from fp8_fx.formats.format import E4M3
+from fp8_fx.kernels.config import config_for, quantizer_config
 from fp8_fx.kernels.counters import counters_for
 from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.linear import fp8_linear, fp8_quantize
@@ -19,113 +26,250 @@ from fp8_fx.kernels.tiles import Tile, count_tiles
 VERSION = triton.__version__
 # Triton reports a failed compiler pass or module load as a RuntimeError.
 BUILD_ERRORS = (triton.TritonError, RuntimeError)
+# From a tensor, the dtype to read it as and an offset in bytes, to what a kernel gets for it.
+Pointer = Callable[..., Any]
 
 
-def _options(config: QuantizerConfig, **options: int) -> dict[str, int]:
-    return {**options, "launch_pdl": True} if config.dependent_launch else options
+class _Address(NamedTuple):
+    """All that a TMA descriptor asks of a tensor, so that keeping one holds no memory."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
-def _scratch(problem: Problem, rows: int, device: torch.device) -> Quantized:
-    assert problem.setting.input_format is not None
-    return problem.setting.input_format.empty((rows, problem.K), device)
+def _typed(tensor: Tensor, dtype: torch.dtype | None = None, offset: int = 0) -> Tensor:
+    return tensor if dtype is None else (tensor[offset:] if offset else tensor).view(dtype)
 
 
-def _for_triton(tensor: Tensor | None, gpu: GPU) -> Any:
-    """Triton refuses e4m3 pointers on GPUs whose FP8 is another format or absent."""
-    refuses = gpu.architecture.fnuz or not gpu.has_fp8
-    return as_bytes(tensor) if refuses and tensor is not None else tensor
+@functools.lru_cache(4096)  # Weights stay where they are, and the allocator reuses addresses.
+def _descriptor_at(address: int, dtype: torch.dtype, *sizes: int) -> TensorDescriptor:
+    return _descriptor(_Address(address, dtype), dtype, *sizes)
 
 
-class Quantizer:
+def _descriptor(base: Any, dtype: torch.dtype, height: int, width: int, *tile: int) -> Any:
+    if type(base) is int:
+        return _descriptor_at(base, dtype, height, width, *tile)
+    return TensorDescriptor(base, [height, width], [width, 1], list(tile))
+
+
+class Launcher:
+    """Launches one Triton kernel with the arguments that a subclass makes."""
+
+    kernel: Any
+    config: Any
+
+    def __init__(self, problem: Problem, gpu: GPU, **options: int) -> None:
+        self.problem, self.gpu = problem, gpu
+        self.options = options | ({"launch_pdl": True} if self.config.dependent_launch else {})
+        self.builds: dict[Any, Any] = {}
+        # Triton refuses e4m3 pointers on GPUs whose FP8 is another format or absent.
+        refused = E4M3.dtype if gpu.architecture.fnuz or not gpu.has_fp8 else None
+        elements = (problem.format.code, problem.format.block_scale or E4M3)
+        self.code, self.block_scale = (
+            torch.uint8 if x.dtype == refused else x.dtype for x in elements
+        )
+
+    def allocate(self, operands: Operands) -> Any:
+        """The tensors that a launch writes."""
+        raise NotImplementedError
+
+    def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
+        """The number of programs, and the kernel's arguments."""
+        raise NotImplementedError
+
+    def launch(self, operands: Operands) -> Any:
+        made, misalignments = self.allocate(operands), []
+
+        def address(tensor: Tensor, dtype: Any = None, offset: int = 0) -> int:
+            start = tensor.data_ptr()
+            misalignments.append(start & 15)
+            return start + offset
+
+        programs, arguments = self.arguments(operands, made, address)
+        # The problem fixes all else that Triton makes a build depend on.
+        key = (bytes(misalignments), operands.owners is None)
+        build = self.builds.get(key)
+        if build is not None:
+            build[programs, 1, 1](*arguments)
+            return made
+        _, arguments = self.arguments(operands, made, _typed)
+        self.builds[key] = self.kernel.run(
+            *arguments, grid=(programs,), warmup=False, **self.options
+        )
+        return made
+
+    def build(self, operands: Operands) -> list[Any]:
+        """Compile without launching. `operands` may be on the meta device."""
+        programs, arguments = self.arguments(operands, self.allocate(operands), _typed)
+        return [self.kernel.run(*arguments, grid=(programs,), warmup=True, **self.options)]
+
+    def norm_arguments(self, operands: Operands, M: int, pointer: Pointer) -> Sequence[Any]:
+        norm, weight, bias = self.problem.norm, operands.norm_weight, operands.norm_bias
+        if norm is None:
+            return None, None, None
+        return (
+            None if weight is None else pointer(weight),
+            None if bias is None else pointer(bias),
+            M // weight.shape[0] if norm.batched and weight is not None else None,
+        )
+
+
+class Quantizer(Launcher):
     """The first launch of the `split` and `scaled_mm` paths."""
+
+    kernel = fp8_quantize
 
     def __init__(self, problem: Problem, gpu: GPU) -> None:
         num_warps = 4 if problem.K <= 4096 else 8
         config = quantizer_config(problem, gpu, num_warps, problem.M)
         self.config = replace(config, ROWS=max(min(2048 // config.COLUMNS, 8), 1))
-        self.problem, self.gpu, self.options = problem, gpu, _options(config, num_warps=num_warps)
+        super().__init__(problem, gpu, num_warps=num_warps)
 
     def __call__(self, operands: Operands) -> Operands:
-        if self.problem.prequantized:
-            return operands
-        x, M = operands.x, operands.x.numel() // self.problem.K
-        scratch = _scratch(self.problem, M, x.device)
-        fp8_quantize[(-(-M // self.config.ROWS),)](
-            x=x,
-            x_codes=_for_triton(scratch.codes, self.gpu),
-            x_scales=scratch.scale,
-            x_block_scales=_for_triton(scratch.block_scales, self.gpu),
-            tensor_scale=operands.x_scale,
-            M=M,
-            CFG=self.config,
-            **self.options,
-        )
-        return operands.with_input(scratch._replace(codes=scratch.codes.view(*x.shape[:-1], -1)))
+        return operands if self.problem.prequantized else self.launch(operands)
+
+    def allocate(self, operands: Operands) -> Operands:
+        format, x = self.problem.setting.input_format, operands.x
+        assert format is not None
+        return operands.with_input(format.empty(x.shape if x.ndim > 1 else (1, *x.shape), x.device))
+
+    def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
+        M, block_scales = operands.x.numel() // self.problem.K, made.x_block_scales
+        return -(-M // self.config.ROWS), [
+            pointer(operands.x),
+            pointer(made.x, self.code),
+            pointer(made.x_scale),
+            None if block_scales is None else pointer(block_scales, self.block_scale),
+            None if operands.x_scale is None else pointer(operands.x_scale),
+            M,
+            *self.norm_arguments(operands, M, pointer),
+            self.config,
+        ]
 
 
-class Fused:
+class _Plan(NamedTuple):
+    """The sizes of a launch with M tokens."""
+
+    M: int
+    programs: int
+    experts: int | None
+    # Where the row scales, the block scales and split K's parts start in scratch, and its size.
+    offsets: tuple[int, int, int, int]
+
+
+class Fused(Launcher):
     """One launch. It quantizes too, unless the input is codes or the scheme leaves it alone."""
 
+    kernel = fp8_linear
+
     def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
-        self.problem, self.gpu, self.tile = problem, gpu, tile
-        self.config = config_for(problem, gpu, tile)
-        self.options = _options(self.config, num_warps=tile.num_warps, num_stages=tile.num_stages)
+        config = self.config = config_for(problem, gpu, tile)
+        super().__init__(problem, gpu, num_warps=tile.num_warps, num_stages=tile.num_stages)
         if problem.format.block_size and 0 < gpu.capability < 90:
             self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.
-        self.columns = count_tiles(1, problem.output_Ns, tile) * tile.split_k
+        self.tile, self.Ns, self.quantizes = tile, problem.output_Ns, config.quantizers != "none"
+        self.cooperates = config.SPLIT_K > 1 or config.quantizers in ("all", "lazy")
+        # What the main loop reads the input as.
+        self.x_dtype = problem.input_dtype if problem.weight_only else self.code
+        self.x_dtype = problem.format.exact_dtype if config.stores_values else self.x_dtype
+        self.x_has_blocks = problem.format.block_size and not (
+            problem.weight_only or config.stores_values
+        )
+        self.plan = functools.lru_cache(1024)(self._plan)
 
     def __call__(self, operands: Operands) -> list[Tensor]:
-        problem, config, gpu, x = self.problem, self.config, self.gpu, operands.x
-        M = x.numel() // x.shape[-1]
-        outputs = [x.new_empty((*x.shape[:-1], N), dtype=problem.dtype) for N in problem.output_Ns]
-        rows, experts = -(-M // config.BLOCK_M), None
-        if config.experts:  # Each expert with tokens may end in a partly filled tile.
-            experts = len(operands.codes[0])
-            rows = min(rows + experts - 1, M) if config.grouped else M
-        works = rows * self.columns
+        return self.launch(operands)[0]
 
-        quantizes, quantized = config.quantizers != "none", operands
-        if quantizes:
-            scratch = _scratch(problem, works if config.quantizers == "each" else M, x.device)
-            quantized = operands.with_input(scratch)
-        x_codes = x_tiles = _for_triton(quantized.x, gpu)
-        weights = operands.weights(problem.format)
-        codes = [_for_triton(each.codes, gpu) for each in weights]
-        stores: list[Any] = outputs
+    def _plan(self, M: int, experts: int | None) -> _Plan:
+        config, K = self.config, self.problem.K
+        rows = -(-M // config.BLOCK_M)
+        if experts:  # Each expert with tokens may end in a partly filled tile.
+            rows = min(rows + experts - 1, M) if config.grouped else M
+        works = rows * count_tiles(1, self.Ns, self.tile) * config.SPLIT_K
+        tokens = {"none": 0, "each": works}.get(config.quantizers, M)
+        sizes = (
+            tokens * K // config.x_packing * self.x_dtype.itemsize,
+            tokens * 4,
+            tokens * self.problem.format.blocks_in(K) * self.block_scale.itemsize,
+            works * config.BLOCK_M * config.BLOCK_N * 4 if config.SPLIT_K > 1 else 0,
+        )
+        offsets: Any = tuple(itertools.accumulate(-(-size // 256) * 256 for size in sizes))
+        programs = min(works, self.gpu.processors) if config.persistent else works
+        return _Plan(M, programs, experts, offsets)
+
+    def allocate(self, operands: Operands) -> tuple[list[Tensor], Any, Any, _Plan]:
+        x, dtype = operands.x, self.problem.dtype
+        *leading, width = x.shape
+        experts = operands.codes[0].shape[0] if self.problem.experts else None
+        plan = self.plan(x.numel() // width, experts)
+        outputs = [x.new_empty((*leading, N), dtype=dtype) for N in self.Ns]
+        scratch = x.new_empty(plan.offsets[3], dtype=torch.uint8) if plan.offsets[3] else None
+        return outputs, scratch, counters_for(x.device) if self.cooperates else None, plan
+
+    def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
+        outputs, scratch, counters, (M, programs, experts, offsets) = made
+        x, codes, scales, biases, x_scale, residual, block_scales, x_blocks, ends, owners, *_ = (
+            operands
+        )
+        config, code, block_scale = self.config, self.code, self.block_scale
+        # A weight-only scheme may stand in for one that has a static scale.
+        x_scale = None if x_scale is None or self.problem.weight_only else pointer(x_scale)
+        if self.quantizes:
+            inputs = [
+                pointer(x),
+                pointer(scratch, self.x_dtype),
+                pointer(scratch, torch.float32, offsets[0]),
+                pointer(scratch, block_scale, offsets[1]) if self.x_has_blocks else None,
+                x_scale,
+            ]
+        else:
+            x_blocks = None if x_blocks is None else pointer(x_blocks, block_scale)
+            inputs = [None, pointer(x, self.x_dtype), x_scale, x_blocks, None]
+        x_tiles, weights = inputs[1], [pointer(each, code) for each in codes]
+        stores = [pointer(each) for each in outputs]
         if config.tma:
-            x_tiles = _describe(x_codes, config.BLOCK_M, config.BLOCK_K // config.x_packing)
-            step = config.BLOCK_K // problem.format.code.packing
-            codes = [_describe(each, config.BLOCK_N, step) for each in codes]
+            K, step, packing = config.K, config.BLOCK_K, config.x_packing
+            x_tiles = _descriptor(
+                x_tiles, self.x_dtype, M, K // packing, config.BLOCK_M, step // packing
+            )
+            packing = config.format.code.packing
+            weights = [
+                _descriptor(
+                    each, code, N * (experts or 1), K // packing, config.BLOCK_N, step // packing
+                )
+                for each, N in zip(weights, self.problem.Ns, strict=True)
+            ]
         if config.tma_store:
             width = config.BLOCK_N // 2 if config.store_halves else config.BLOCK_N
-            stores = [_describe(each, config.BLOCK_M, width) for each in outputs]
-        splits, absent = config.SPLIT_K > 1, [None] * MAX_SIBLINGS
-        partials = works * config.BLOCK_M * config.BLOCK_N
-        fp8_linear[(min(works, gpu.processors) if config.persistent else works,)](
-            x=x if quantizes else None,
-            x_codes=x_codes,
-            # A weight-only scheme may stand in for one that has a static scale.
-            x_scales=None if problem.weight_only else quantized.x_scale,
-            x_block_scales=_for_triton(quantized.x_block_scales, gpu),
-            tensor_scale=operands.x_scale if quantizes else None,
-            x_tiles=x_tiles,
-            **dict(zip(("weight0", "weight1", "weight2"), codes + absent, strict=False)),
-            **dict(zip(("output0", "output1", "output2"), stores + absent, strict=False)),
-            scales=tuple(operands.scales),
-            biases=tuple(operands.biases),
-            Ns=problem.output_Ns,
-            residual=operands.residual,
-            block_scales=tuple(_for_triton(each.block_scales, gpu) for each in weights),
-            ends=operands.ends,
-            owners=operands.owners,
-            experts=experts,
-            counters=counters_for(x.device) if splits or config.quantizers == "all" else None,
-            partials=x.new_empty(partials, dtype=torch.float32) if splits else None,
-            M=M,
-            CFG=config,
-            **self.options,
-        )
-        return outputs
+            stores = [
+                _descriptor(each, self.problem.dtype, M, N, config.BLOCK_M, width)
+                for each, N in zip(stores, self.Ns, strict=True)
+            ]
+        absent = [None] * MAX_SIBLINGS
+        return programs, [
+            *inputs,
+            x_tiles,
+            *(weights + absent)[:MAX_SIBLINGS],
+            *(stores + absent)[:MAX_SIBLINGS],
+            tuple(map(pointer, scales)),
+            tuple([None if each is None else pointer(each) for each in biases]),
+            self.Ns,
+            None if residual is None else pointer(residual),
+            tuple(
+                [pointer(each, block_scale) for each in block_scales] if block_scales else absent
+            ),
+            None if ends is None else pointer(ends),
+            None if owners is None else pointer(owners),
+            experts,
+            None if counters is None else pointer(counters),
+            pointer(scratch, torch.float32, offsets[2]) if config.SPLIT_K > 1 else None,
+            M,
+            *self.norm_arguments(operands, M, pointer),
+            config,
+        ]
 
 
 class Split:
@@ -133,12 +277,31 @@ class Split:
 
     def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
         self.quantize, self.tile = Quantizer(problem, gpu), tile
-        self.multiply = Fused(replace(problem, input_dtype=problem.format.code.dtype), gpu, tile)
+        quantized = replace(problem, input_dtype=problem.format.code.dtype, norm=None)
+        self.multiply = Fused(quantized, gpu, tile)
 
     def __call__(self, operands: Operands) -> list[Tensor]:
-        return self.multiply(self.quantize(operands))
+        outputs = self.multiply(self._arranged(self.quantize(operands)))
+        return outputs if operands.x.ndim > 1 else [y.view(-1) for y in outputs]
+
+    def build(self, operands: Operands) -> list[Any]:
+        if self.quantize.problem.prequantized:
+            return self.multiply.build(self._arranged(operands))
+        quantized = self._arranged(self.quantize.allocate(operands))
+        return self.quantize.build(operands) + self.multiply.build(quantized)
+
+    def _arranged(self, operands: Operands) -> Operands:
+        if not self.tile.swizzled:
+            return operands
+        assert operands.x_block_scales is not None
+        return operands._replace(
+            block_scales=[_swizzle(each, self.tile) for each in operands.block_scales],
+            x_block_scales=_swizzle(operands.x_block_scales, self.tile),
+        )
 
 
-def _describe(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    width = tensor.shape[-1]
-    return TensorDescriptor(tensor, [tensor.numel() // width, width], [width, 1], [rows, columns])
+def _swizzle(scales: Tensor, tile: Tile) -> Tensor:
+    """Block scales in the pieces of 128 × 4 that sm_100 copies straight into tensor memory."""
+    rows = scales.view(torch.uint8).view(-1, scales.shape[-1])
+    rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % max(tile.BLOCK_M, tile.BLOCK_N)))
+    return rows.view(-1, 4, 32, rows.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).contiguous()

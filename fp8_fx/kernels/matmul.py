@@ -7,6 +7,7 @@ import triton.language as tl
 
 from fp8_fx.kernels.counters import TILE_COUNTERS
 from fp8_fx.kernels.epilogue import activate, halves, scale_and_bias
+from fp8_fx.kernels.handshake import finish_stores
 from fp8_fx.kernels.quantize import Tokens, address
 from fp8_fx.kernels.routing import Routing, route
 
@@ -56,7 +57,7 @@ def count_columns(Ns: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _locate(tile: tl.tensor, M: tl.tensor, Ns: tl.tuple, CFG: tl.constexpr) -> tl.tuple:
+def locate(tile: tl.tensor, M: tl.tensor, Ns: tl.tuple, CFG: tl.constexpr) -> tl.tuple:
     """The tile's first token, its output, and its first channel in that output."""
     per_group = GROUP * count_columns(Ns, CFG)
     first = tile // per_group * GROUP
@@ -95,6 +96,40 @@ def _load(
 
 
 @triton.jit
+def _load_swizzled(
+    scales: tl.tensor, first: tl.tensor, start: tl.tensor, ROWS: tl.constexpr, CFG: tl.constexpr
+) -> tl.tensor:
+    """One step's block scales, from pieces of 128 rows × 4 blocks that are 512 bytes each."""
+    SPAN: tl.constexpr = 4 * CFG.format.block_size
+    down = first // 128 + tl.arange(0, ROWS // 128)[:, None, None, None]
+    across = start // SPAN + tl.arange(0, CFG.BLOCK_K // SPAN)[None, :, None, None]
+    inside = tl.arange(0, 32)[None, None, :, None] * 16 + tl.arange(0, 16)[None, None, None, :]
+    pieces = tl.load(scales + (down * (CFG.K // SPAN) + across) * 512 + inside)
+    pieces = tl.reshape(pieces, [ROWS // 128, CFG.BLOCK_K // SPAN, 32, 4, 4])
+    return tl.reshape(
+        tl.permute(pieces, [0, 3, 2, 1, 4]), [ROWS, CFG.BLOCK_K // CFG.format.block_size]
+    )
+
+
+@triton.jit
+def prefetch_weights(weights: tl.tuple, Ns: tl.tuple, M: tl.tensor, CFG: tl.constexpr) -> None:
+    """Ask L2 for the start of this program's rows. That is safe even if they are being written."""
+    work = tl.program_id(0)
+    _, which, channel = locate(work // CFG.SPLIT_K, M, Ns, CFG)
+    WIDTH: tl.constexpr = CFG.K // CFG.format.code.packing
+    rows = tl.minimum(channel + tl.arange(0, CFG.BLOCK_N), _pick(Ns, which, len(Ns)) - 1)
+    lines = work % CFG.SPLIT_K * (CFG.SPAN_K // CFG.format.code.packing) + tl.arange(0, 8) * 128
+    offsets = rows[:, None].to(tl.int64) * WIDTH + tl.minimum(lines, WIDTH - 1)[None, :]
+    PTX: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
+    at = _pick(weights, which, len(Ns)) + offsets
+    tl.inline_asm_elementwise(PTX, "=r,l", [at], tl.int32, is_pure=False, pack=1)
+    if CFG.gated:
+        tl.inline_asm_elementwise(
+            PTX, "=r,l", [weights[1] + offsets], tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
 def _step(
     x: tl.tensor,  # a tile of the input
     x_scales: tl.tensor,  # its block scales
@@ -112,6 +147,8 @@ def _step(
     codes = _load(weight, first, height, start, CFG.BLOCK_N, CFG.format.code.packing, CFG.tma, CFG)
     if not SIZE:
         scales = None
+    elif CFG.swizzled:
+        scales = _load_swizzled(block_scales, first, start, CFG.BLOCK_N, CFG)
     elif CFG.block_rows == 1:
         scales = _load(block_scales, first, height, start, CFG.BLOCK_N, SIZE, False, CFG)
     else:  # The tile lies in one block.
@@ -169,7 +206,7 @@ def multiply_tile(
     BLOCK_SIZE: tl.constexpr = CFG.format.block_size
     OUTPUTS: tl.constexpr = len(layers.Ns)
     tile = work // CFG.SPLIT_K
-    row, which, channel = _locate(tile, padded_M, layers.Ns, CFG)
+    row, which, channel = locate(tile, padded_M, layers.Ns, CFG)
     expert, end = 0, routing.M
     if CFG.experts:
         expert, row, end = route(row, routing, CFG)
@@ -179,11 +216,17 @@ def multiply_tile(
 
     total = tl.full([BLOCK_N, BLOCK_M] if CFG.swap else [BLOCK_M, BLOCK_N], 0, tl.float32)
     up = total
-    for offset in range(0, CFG.SPAN_K, CFG.BLOCK_K):
+    for offset in tl.range(0, CFG.SPAN_K, CFG.BLOCK_K, num_stages=CFG.scale_stages):
         start = work % CFG.SPLIT_K * CFG.SPAN_K + offset
         x = _load(tokens.codes, row, end, start, BLOCK_M, CFG.x_packing, CFG.tma, CFG)
         scales = None
-        if tokens.block_scales is not None:
+        if CFG.transposes_scales:
+            mine = row + tl.arange(0, BLOCK_M)
+            first = tokens.block_scales + (start // BLOCK_SIZE).to(tl.int64) * routing.M
+            scales = tl.load(first + mine, (mine < end) & (start < CFG.K), 0.0)[:, None]
+        elif CFG.swizzled:
+            scales = _load_swizzled(tokens.block_scales, row, start, BLOCK_M, CFG)
+        elif tokens.block_scales is not None:
             scales = _load(tokens.block_scales, row, end, start, BLOCK_M, BLOCK_SIZE, False, CFG)
         total = _step(x, scales, codes, block_scales, at, channel, start, total, CFG)
         if CFG.gated:
@@ -210,7 +253,7 @@ def multiply_tile(
         cells = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         real = rows[:, None] < routing.M
         tl.store(partials + work * (BLOCK_M * BLOCK_N) + cells, total, real)
-        tl.debug_barrier()
+        finish_stores(CFG)
         if tl.atomic_add(counters + TILES_AT + tile, 1, sem="acq_rel") == CFG.SPLIT_K - 1:
             tl.store(counters + TILES_AT + tile, 0)
             whole = tl.full([BLOCK_M, BLOCK_N], 0, tl.float32)

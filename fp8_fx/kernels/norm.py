@@ -56,10 +56,11 @@ def fp8_add_rms_norm(
         tl.store(normed + columns, scaled.to(normed.dtype.element_ty), columns < WIDTH)
 
 
-def launch(tensors: Sequence[Any], eps: float) -> None:
-    """`tensors` are the kernel's, in order, and contiguous."""
+def launch(tensors: Sequence[Any], eps: float, warmup: bool = False) -> Any:
+    """`tensors` are the kernel's, in order, and contiguous. `warmup` only compiles."""
     width = tensors[0].shape[-1]
     # Rows that are not aligned are loaded an element at a time, which takes more registers.
     chunk = min(triton.next_power_of_2(width), 2048 if width % 16 else 8192)
     grid = (tensors[0].numel() // width,)
-    fp8_add_rms_norm[grid](*tensors, eps, width, chunk, num_warps=8 if chunk > 1024 else 4)
+    options = {"grid": grid, "warmup": warmup, "num_warps": 8 if chunk > 1024 else 4}
+    return fp8_add_rms_norm.run(*tensors, eps, width, chunk, **options)

@@ -25,6 +25,18 @@ def bucket(M: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Norm:
+    """A norm of each token before it is quantized: `normed * (offset + weight) + bias`."""
+
+    centered: bool  # LayerNorm subtracts the mean, and RMSNorm does not.
+    eps: float
+    offset: float = 0.0
+    weight: torch.dtype | None = None
+    bias: torch.dtype | None = None
+    batched: bool = False  # Each sample of a batch has its own weight and bias, as in adaLN.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Problem:
     M: int = 0  # a bucket; with experts, of the mean count for each
     K: int
@@ -39,6 +51,7 @@ class Problem:
     scales_by_row: bool = False  # see `Quantized.block_scales`
     experts: int = 0  # rounded up to a power of two
     grouped: bool = False  # Tokens are sorted by expert.
+    norm: Norm | None = None
 
     @property
     def output_Ns(self) -> tuple[int, ...]:
@@ -72,6 +85,8 @@ class Operands(NamedTuple):
     x_block_scales: Tensor | None = None  # comes with a quantized `x`
     ends: Tensor | None = None  # int32 [experts]: where each expert's tokens end, if grouped
     owners: Tensor | None = None  # int32 [M]: picks biases, and experts if not grouped
+    norm_weight: Tensor | None = None  # [K], or [samples, K]
+    norm_bias: Tensor | None = None
 
     def weights(self, format: Format) -> list[Quantized]:
         block_scales: Sequence[Tensor | None] = self.block_scales or [None] * len(self.codes)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_fx.formats.format import FLOAT32, Quantized
-from fp8_fx.kernels.problem import Operands, Problem
+from fp8_fx.kernels.problem import Norm, Operands, Problem
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -39,6 +39,18 @@ def tokens_by_expert(
         yield from ((expert, owners == expert) for expert in owners.unique().tolist())
 
 
+def normalized(norm: Norm | None, operands: Operands) -> Tensor:
+    """The input after a fused norm, in fp32 and not rounded."""
+    x, weight, bias = operands.x.float(), operands.norm_weight, operands.norm_bias
+    if norm is None:
+        return x
+    x = x - x.mean(-1, keepdim=True) if norm.centered else x
+    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).sqrt().reciprocal()
+    x = x.view(len(weight) if norm.batched and weight is not None else 1, -1, x.shape[-1])
+    x = x if weight is None else x * (weight.float().unsqueeze(-2) + norm.offset)
+    return (x if bias is None else x + bias.unsqueeze(-2)).view(operands.x.shape)
+
+
 def _product(x: Tensor, x_scale: Tensor | None, weight: Quantized) -> Tensor:
     if x_scale is None:
         return x @ weight.dequantize().T
@@ -52,14 +64,13 @@ def _product(x: Tensor, x_scale: Tensor | None, weight: Quantized) -> Tensor:
 def linear(problem: Problem, operands: Operands) -> list[Tensor]:
     setting, format = problem.setting, problem.setting.input_format
     if format is None:
-        x, x_scale = operands.x.float(), None
+        x, x_scale = normalized(problem.norm, operands), None
     else:
         if problem.prequantized:
             quantized = operands.quantized_input(setting)
         else:
-            quantized = format.quantize(
-                operands.x, scale=operands.x_scale, scale_ub=setting.scale_ub
-            )
+            x = normalized(problem.norm, operands)
+            quantized = format.quantize(x, scale=operands.x_scale, scale_ub=setting.scale_ub)
         x, x_scale = quantized.unscaled(), quantized.scale
     products = []
     with torch.autocast(x.device.type, enabled=False):

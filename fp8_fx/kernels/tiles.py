@@ -1,7 +1,7 @@
 """Which tiles to try for a problem: a table for each architecture, and one check of resources."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ class Tile:
     tma: bool = False
     persistent: bool = False
     private_input: bool = False  # Each program quantizes the only token for itself.
+    lazy_input: bool = False  # A tile starts as soon as its own tokens are quantized.
+    prefetch: bool = False  # Weights start on their way into L2 while the previous kernel drains.
+    swizzled: bool = False  # Block scales are first rearranged for tensor memory.
 
     def __str__(self) -> str:
         switches = [name for name, value in vars(self).items() if value is True]
@@ -57,7 +60,15 @@ _WIDE = {
 _NARROW = {Tile(64, 64, 128, 8, 6): 5.6, Tile(128, 64, 128, 8, 6): 8.3}
 _MEDIUM = _NARROW | {Tile(128, 128, 128, 8, 6): 13.0}
 # Weights are dequantized in registers, where only the left operand may be.
-_DEQUANTIZED = Tiles(_FEW_SHORT, {Tile(128, 128, 64, 8, 4, swap=True): 0})
+# The smaller tiles fill the GPU where a few hundred tokens would leave half of it idle.
+_DEQUANTIZED = Tiles(
+    _FEW_SHORT,
+    {
+        Tile(128, 128, 64, 8, 4, swap=True): 0,
+        Tile(64, 128, 64, 4, 4, swap=True): 0,
+        Tile(128, 128, 64, 8, 4, swap=True, split_k=2): 0,
+    },
+)
 
 _FROM_REGISTERS = {
     "codes": Tiles(_FEW, _MEDIUM),
@@ -74,7 +85,9 @@ _FROM_SHARED_MEMORY = _FROM_REGISTERS | {
     "blockwise": Tiles(_FEW_BLOCKWISE, _MEDIUM),
 }
 TILES = {
-    **dict.fromkeys(("sm_80", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950"), _FROM_REGISTERS),
+    **dict.fromkeys(
+        ("sm_75", "sm_80", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950"), _FROM_REGISTERS
+    ),
     # Each step of blockwise waits for its product. Two small programs fill each other's gaps.
     "sm_90": _FROM_SHARED_MEMORY
     | {"blockwise": Tiles(_FEW_BLOCKWISE, {Tile(64, 128, 128, 4, 4): 0} | _MEDIUM)},
@@ -107,7 +120,21 @@ def candidate_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
         tiles = _many_token_tiles(table.many, problem, gpu)
     else:
         tiles = _few_token_tiles(table.few, problem, gpu)
-    return list(dict.fromkeys(_fit(tile, problem, gpu) for tile in tiles))
+    tiles = [_fit(tile, problem, gpu) for tile in tiles]
+    return list(dict.fromkeys([*tiles, *_variations(tiles[0], problem, gpu)]))
+
+
+def _variations(tile: Tile, problem: Problem, gpu: GPU) -> Iterator[Tile]:
+    """Of the default tile. No GPU has timed these, so each runs only where the tuner prefers it."""
+    if gpu.architecture.dependent_launch and problem.M <= FEW_TOKENS and not tile.tma:
+        yield replace(tile, prefetch=True)
+    if problem.M > 2 * FEW_TOKENS and not (problem.weight_only or problem.prequantized):
+        yield replace(tile, lazy_input=True)
+    swizzles = gpu.architecture.tensor_memory and main_loop(problem, gpu) == "microscaled"
+    whole = problem.K % 256 == 0 and not any(N % 16 for N in problem.Ns)
+    if swizzles and whole and problem.M > FEW_TOKENS and not problem.gated:
+        for BLOCK_N in (128, 256):
+            yield _fit(replace(tile, BLOCK_N=BLOCK_N, swizzled=True), problem, gpu)
 
 
 def _expert_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
@@ -119,6 +146,7 @@ def _expert_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
     tiles = candidate_tiles(replace(problem, M=M, Ns=Ns, experts=0), gpu)
     if any(problem.biases):  # Each token looks up its own, which needs the widest tile's registers.
         tiles = [tile for tile in tiles if tile.BLOCK_N * _weights(problem) <= 128] or tiles
+    tiles = [x for x in tiles if not (x.prefetch or x.lazy_input or x.swizzled)]
     # Tokens without an order have a tile each, which one program for each serves best.
     return [replace(x, split_k=1, persistent=x.persistent and problem.grouped) for x in tiles]
 
@@ -136,9 +164,14 @@ def _many_token_tiles(times: Mapping[Tile, float], problem: Problem, gpu: GPU) -
         waves = math.ceil(count_tiles(problem.M, problem.output_Ns, tile) / gpu.processors)
         if time:
             ranked.append((waves * time, replace(tile, persistent=waves > 1)))
-        else:
+        elif tile.split_k == 1 or _may_split(tile, problem, gpu):
             fixed.append(tile)
     return fixed + [tile for _, tile in sorted(ranked, key=lambda pair: pair[0])[:3]]
+
+
+def _may_split(tile: Tile, problem: Problem, gpu: GPU) -> bool:
+    programs = count_tiles(problem.M, problem.output_Ns, tile) * tile.split_k
+    return programs <= gpu.processors and problem.K >= 2048 and not problem.gated
 
 
 def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
@@ -155,7 +188,7 @@ def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
 
     # A second wave would leave most processors idle, so the programs share them instead.
     room = gpu.shared_memory // math.ceil(count / gpu.processors)
-    stage = _bytes_per_input(tile, problem)
+    stage = _bytes_per_input(tile, problem, gpu)
     long = tile.BLOCK_K > 128 or (format.code.packing > 1 and tile.BLOCK_M == 16)
     BLOCK_K = 256 if long and 4 * 256 * stage <= room else 128
     # Adding up the parts of split K costs about a microsecond, which only a long K repays.
@@ -201,7 +234,7 @@ def _fit(tile: Tile, problem: Problem, gpu: GPU) -> Tile:
     # A persistent program stages its output while the next tile's loads are in flight.
     staging = tile.BLOCK_M * min(tile.BLOCK_N, 128) * problem.dtype.itemsize
     room = gpu.shared_memory - 1024 - (staging if tile.persistent and tma else 0)
-    stage = _bytes_per_input(tile, problem)
+    stage = _bytes_per_input(tile, problem, gpu)
     while 3 * BLOCK_K * stage > room and shortest < BLOCK_K:
         BLOCK_K //= 2
     num_stages = min(tile.num_stages, int(room / (BLOCK_K * stage))) if gpu.capability else 2
@@ -218,12 +251,19 @@ def _multiplies_fp32(problem: Problem) -> bool:
     return problem.weight_only and problem.input_dtype.itemsize == 4
 
 
-def _bytes_per_input(tile: Tile, problem: Problem) -> float:
+def stores_values(problem: Problem, gpu: GPU) -> bool:
+    """Whether the quantizer writes 16-bit values, which spares each tile dequantizing its codes."""
+    quantizes = not (problem.weight_only or problem.prequantized)
+    return quantizes and main_loop(problem, gpu) == "dequantized"
+
+
+def _bytes_per_input(tile: Tile, problem: Problem, gpu: GPU) -> float:
     """Shared memory for one element of K, in one pipeline stage."""
     format = problem.format
     # Microscaled block scales are staged twice.
     code = 1 / format.code.packing + (2 / format.block_size if format.is_microscaled else 0)
     x = problem.input_dtype.itemsize if problem.weight_only else code
+    x = 2 if stores_values(problem, gpu) else x
     return tile.BLOCK_M * x + tile.BLOCK_N * code * _weights(problem)
 
 
@@ -232,7 +272,7 @@ def quantizer_tile(problem: Problem, num_warps: int, programs: int) -> tuple[int
     format, threads = problem.format, num_warps * 32
     # 256 bytes a thread in vector loads; a thread that loads single elements holds fewer.
     capacity = threads * (16 if problem.K % 16 else 256 // problem.input_dtype.itemsize)
-    if format.block_size or format.per_tensor:  # They hold fp32, and read rows once.
+    if format.block_size or format.per_tensor or problem.norm:  # They hold fp32.
         capacity = min(capacity, threads * 32)
     columns = max(min(1 << (problem.K - 1).bit_length(), capacity), format.block_size)
     tokens = problem.M * (problem.experts if problem.grouped else 1)

@@ -57,6 +57,22 @@ def validate(problem: Problem, operands: Operands, weights: Sequence[Any], kerne
     elif not problem.prequantized and operands.x_scale is not None:
         _require_tensor("input_scale", operands.x_scale, torch.float32, 1)
 
+    if problem.norm:
+        require(
+            not (problem.weight_only or problem.prequantized or stack),
+            "a norm needs a dense layer that quantizes",
+        )
+        samples = operands.norm_weight.shape[:1] if problem.norm.batched else ()  # type: ignore[union-attr]
+        require(
+            not samples or x.numel() // K % samples[0] == 0, "samples must have equally many tokens"
+        )
+        shape = (*samples, K)
+        given_shapes = [
+            t.shape for t in (operands.norm_weight, operands.norm_bias) if t is not None
+        ]
+        require(
+            all(each == shape for each in given_shapes), "a norm's vectors must be [K] or [B, K]"
+        )
     require(not stack or x.ndim == 2, "experts take [tokens, K]")
     if operands.ends is not None:
         _require_tensor("ends", operands.ends, torch.int32, *stack)

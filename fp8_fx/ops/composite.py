@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8_fx.formats.format import E4M3, FLOAT32, FLOATS, unit_scales
 from fp8_fx.formats.fp8 import ROWWISE
 from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels.problem import Operands, Problem
+from fp8_fx.kernels.problem import Norm, Operands, Problem
 from fp8_fx.ops.checks import require, validate
 from fp8_fx.ops.dispatch import library, run
 from fp8_fx.ops.gradient import run_with_gradient
@@ -18,7 +18,8 @@ library.define(
     "linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor?[] weights, "
     "Tensor? x_scale=None, Tensor? residual=None, Tensor[]? block_scales=None, "
     "Tensor? x_block_scales=None, Tensor? ends=None, Tensor? owners=None, "
-    "Tensor? input_scale=None, *, ScalarType? dtype=None, "
+    "Tensor? input_scale=None, Tensor? norm_weight=None, Tensor? norm_bias=None, *, "
+    "str? norm=None, float eps=0.0, float norm_offset=0.0, ScalarType? dtype=None, "
     "str scheme='rowwise', float? scale_ub=None, bool fast_accum=True, bool ue8m0=False, "
     "str? activation=None, bool gated=False, str kernel='auto') -> Tensor[]"
 )
@@ -37,7 +38,12 @@ def _linear(
     ends: Tensor | None = None,
     owners: Tensor | None = None,
     input_scale: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
     *,
+    norm: str | None = None,
+    eps: float = 0.0,
+    norm_offset: float = 0.0,
     dtype: torch.dtype | None = None,
     scheme: str = "rowwise",
     scale_ub: float | None = None,
@@ -51,7 +57,7 @@ def _linear(
 
     `x_scale` and `x_block_scales` describe an `x` that is quantized already, and `input_scale` is
     the layer's static scale. Stacked weights take `ends` or `owners`, or else an `x` that has a
-    matrix for each expert.
+    matrix for each expert. A `norm` of "rms" or "layer" is applied to `x` first.
     """
     require(scheme in SCHEMES, f"scheme must be one of {tuple(SCHEMES)}")
     require(
@@ -77,6 +83,21 @@ def _linear(
         x_block_scales=x_block_scales,
         ends=None if ends is None else ends.int(),
         owners=owners,
+        norm_weight=norm_weight,
+        norm_bias=norm_bias,
+    )
+    require(norm in (None, "rms", "layer"), "unknown norm")
+    require(
+        not (norm and setting.has_tensor_scale) or input_scale is not None,
+        "a norm needs a static scale",
+    )
+    fused_norm = norm and Norm(
+        centered=norm == "layer",
+        eps=eps,
+        offset=norm_offset,
+        weight=None if norm_weight is None else norm_weight.dtype,
+        bias=None if norm_bias is None else norm_bias.dtype,
+        batched=norm_weight is not None and norm_weight.ndim > 1,
     )
     operands = _with_input_scales(operands, setting, input_scale, dtype)
     x, format = operands.x, setting.weight_format
@@ -99,10 +120,12 @@ def _linear(
         scales_by_row=bool(by_row),
         experts=experts and 1 << (experts - 1).bit_length(),
         grouped=ends is not None,
+        norm=fused_norm or None,
     )
     validate(problem, operands, weights, kernel)
     differentiable = [x, residual, *biases, *weights]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in differentiable):
+        require(not norm, "a fused norm has no gradient")
         outputs = run_with_gradient(problem, kernel, operands, weights)
     else:
         outputs = run(problem, kernel, operands)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import Operands, Problem, bucket
+from fp8_fx.kernels.problem import Norm, Operands, Problem, bucket
 from fp8_fx.ops.usage import usage_of
 from fp8_fx.tuning.probe import Size
 from fp8_fx.tuning.select import Choice, choose
@@ -19,7 +19,8 @@ library = torch.library.Library("fp8_fx", "DEF")
 library.define(
     "launch(str call, Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, "
     "Tensor? x_scale=None, Tensor? residual=None, Tensor[]? block_scales=None, "
-    "Tensor? x_block_scales=None, Tensor? ends=None, Tensor? owners=None) -> Tensor[]",
+    "Tensor? x_block_scales=None, Tensor? ends=None, Tensor? owners=None, "
+    "Tensor? norm_weight=None, Tensor? norm_bias=None) -> Tensor[]",
     tags=[torch.Tag.needs_contiguous_strides],
 )
 
@@ -41,7 +42,9 @@ def parse(call: str, M: int = 1) -> tuple[Problem, str]:
         if isinstance(value, list):
             return tuple(map(restored, value))
         if isinstance(value, dict):
-            return Setting(**value)
+            return (Setting if "scheme" in value else Norm)(
+                **{k: restored(x) for k, x in value.items()}
+            )
         is_dtype = isinstance(value, str) and value.startswith("torch.")
         return getattr(torch, value.removeprefix("torch.")) if is_dtype else value
 
@@ -58,14 +61,14 @@ def run(problem: Problem, kernel: str, operands: Operands) -> list[Tensor]:
     return torch.ops.fp8_fx.launch.default(describe(problem, kernel), *dense(operands))
 
 
-def _launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
+def launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
     tokens = x.numel() // x.shape[-1]
     if not tokens:
         return _empty_outputs(call, x)
     device = x.device
     if x.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return _launch(call, x, *arguments)
+            return launch(call, x, *arguments)
     if x.storage_offset() * x.itemsize % 16:  # TMA needs an aligned start.
         x = x.clone()
     operands = Operands(x, *arguments)
@@ -93,7 +96,7 @@ def _empty_outputs(call: str, x: Tensor, *_: Any) -> list[Tensor]:
     return [x.new_empty((*x.shape[:-1], n), dtype=problem.dtype) for n in problem.output_Ns]
 
 
-library.impl("launch", _launch, "CompositeExplicitAutograd")
+library.impl("launch", launch, "CompositeExplicitAutograd")
 # `linear` brings the gradient. Falling through saves a boxed call on every launch.
 library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("fp8_fx::launch", _empty_outputs, lib=library)

@@ -44,7 +44,7 @@ def _add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     tensors: Any = [t if t is None else t.contiguous() for t in (y, bias, residual, weight)]
     outputs = _empty_outputs(*tensors, eps, dtype, residual_dtype, kernel)  # type: ignore[call-arg]
-    if not y.numel() or kernel_on(y.device, kernel) == "reference":
+    if not y.numel() or kernel_on(y.device, kernel) in ("reference", "cpu"):
         return reference.add_rms_norm(*tensors, eps, dtype, residual_dtype)  # type: ignore[call-arg]
     from fp8_fx.kernels import norm
 

@@ -4,24 +4,16 @@ h = r + (all_reduce(fp8_fx.linear(x, ...)[0]) + b); y = rms_norm(h, w)
   ->   y, h = fp8_fx.add_rms_norm(all_reduce(fp8_fx.linear(x, ...)[0]), b, r, w)
 """
 
-from typing import Any, NamedTuple
-
-import torch
 from torch import fx
 
 from fp8_fx import ops
 from fp8_fx.compat.graphs import is_plain
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.passes import calls, effects, nodes
-from fp8_fx.passes.nodes import argument, example, name_of
+from fp8_fx.passes.nodes import example, name_of
+from fp8_fx.passes.prenorms import NormMatch, norm_ending_at
 
-_CASTS = ("to", "float", "type_as")
-
-
-class Norm(NamedTuple):
-    steps: list[fx.Node]
-    weight: fx.Node | None
-    eps: Any
+_LONGEST_NORM = 12  # nodes
 
 
 def fuse_norms(graph: fx.Graph) -> None:
@@ -43,7 +35,6 @@ def fuse_norms(graph: fx.Graph) -> None:
         vectors = [example(each) for each in (bias, norm.weight) if each is not None]
         if (
             nodes.needs_grad(last)
-            or not isinstance(norm.eps, float)
             or not effects.can_move(total, last)
             or any(user < last for user in add.users if user not in norm.steps)
             or not all(nodes.same_sizes(example(each).shape, shape) for each in (residual, add))
@@ -101,34 +92,15 @@ def _next(node: fx.Node | None, *names: str) -> fx.Node | None:
     return users[0] if len(users) == 1 and name_of(users[0]) in names else None
 
 
-def _norm_of(source: fx.Node) -> Norm | None:
-    for user in [each for each in source.users if each.args[:1] == (source,)]:
-        if name_of(user) == "rms_norm":
-            eps = argument(user, 3, "eps")
-            if len(argument(user, 1, "normalized_shape")) == 1:
-                eps = torch.finfo(torch.float32).eps if eps is None else eps
-                return Norm([user], argument(user, 2, "weight"), eps)
-        elif name_of(user) in _CASTS and len(user.users) == 2 and (norm := _formula_of(user)):
-            return norm._replace(steps=[user, *norm.steps])
-    return _formula_of(source)
-
-
-def _formula_of(x: fx.Node) -> Norm | None:
-    """`weight * (x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)).to(dtype)`"""
-    square = next((u for u in x.users if name_of(u) == "pow" and u.args == (x, 2)), None)
-    mean = _next(square, "mean")
-    shifted = _next(mean, "add")
-    root = _next(shifted, "rsqrt")
-    scaled = _next(root, "mul")
-    if not (square and mean and shifted and root and scaled) or x not in scaled.args:
-        return None
-    if (argument(mean, 1, "dim"), argument(mean, 2, "keepdim"), shifted.kwargs) != (-1, True, {}):
-        return None
-    steps, weight = [square, mean, shifted, root, scaled], None
-    if (cast := _next(scaled, *_CASTS)) and cast.args[0] is scaled:
-        steps.append(cast)
-    if (product := _next(steps[-1], "mul")) and len(product.all_input_nodes) == 2:
-        (weight,) = set(product.all_input_nodes) - {steps[-1]}
-        steps.append(product)
-    same_device = example(steps[-1]).device == example(x).device
-    return Norm(steps, weight, shifted.args[1]) if same_device else None
+def _norm_of(source: fx.Node) -> NormMatch | None:
+    """The plain RMSNorm of `source` that follows it, with as many of its steps as there are."""
+    found, reached = None, {source}
+    waiting = set(source.users)
+    while waiting and len(reached) <= _LONGEST_NORM:
+        reached.add(node := min(waiting))
+        waiting = (waiting | set(node.users)) - reached
+        norm = norm_ending_at(node)
+        plain = norm and norm.kind == "rms" and not (norm.bias or norm.offset)
+        if norm and plain and norm.x is source and name_of(node) not in ("view", "reshape"):
+            found = norm
+    return found

@@ -13,6 +13,7 @@ from fp8_fx.passes.calls import NOTE, Note, calls
 from fp8_fx.passes.gates import fuse_gates
 from fp8_fx.passes.linears import Slot, WeightPlan, replace_linears
 from fp8_fx.passes.norms import fuse_norms
+from fp8_fx.passes.prenorms import fuse_prenorms
 from fp8_fx.passes.quantization import expose_quantization
 from fp8_fx.passes.siblings import fuse_siblings
 
@@ -23,6 +24,7 @@ FUSIONS: dict[str, Callable[[fx.Graph], None]] = {
     "siblings": fuse_siblings,
     "residual": fuse_residuals,
     "norm": fuse_norms,
+    "prenorm": fuse_prenorms,
     "quantization": expose_quantization,
 }
 
@@ -30,7 +32,10 @@ FUSIONS: dict[str, Callable[[fx.Graph], None]] = {
 def fusions_for(kernel: str) -> list[str]:
     if kernel == "scaled_mm":  # It has no epilogues, so they are left to Inductor.
         return ["siblings", "norm", "quantization"]
-    return [name for name in FUSIONS if name != "quantization" or kernel == "split"]
+    # With `split`, Inductor fuses the quantizer into whatever comes before it.
+    return [
+        name for name in FUSIONS if name != ("prenorm" if kernel == "split" else "quantization")
+    ]
 
 
 class Rewritten(NamedTuple):

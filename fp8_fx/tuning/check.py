@@ -45,6 +45,11 @@ def _pieces(problem: Problem, operands: Operands) -> Iterator[tuple[slice, slice
         ]
         present = [name for name in by_token if getattr(operands, name) is not None]
         some = operands._replace(**{name: getattr(operands, name)[rows] for name in present})
+        if problem.norm and problem.norm.batched:  # Each token becomes a sample of its own.
+            vectors = {key: getattr(some, key) for key in ("norm_weight", "norm_bias")}
+            tokens = torch.arange(first, first + len(some.x), device=some.x.device)
+            samples = tokens // (len(operands.x) // len(vectors["norm_weight"]))
+            some = some._replace(**{key: x[samples] for key, x in vectors.items() if x is not None})
         if some.ends is not None:
             some = some._replace(ends=(some.ends - first).clamp(0, len(some.x)))
         for start in range(0, max(problem.Ns), width):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8_fx.formats.format import Quantized
-from fp8_fx.kernels.problem import Operands, Problem
+from fp8_fx.kernels.problem import Norm, Operands, Problem
 
 # Elements that are worked on at a time, so that temporaries stay small.
 PIECE = 2**22
@@ -88,6 +88,8 @@ def exact_operands(problem: Problem, size: Size, device: torch.device, seed: int
 def _exact_input(problem: Problem, M: int, dice: _Dice) -> Operands:
     setting, K = problem.setting, problem.K
     scale = dice.empty(torch.float32, 1).fill_(2.0**-8) if setting.has_tensor_scale else None
+    if problem.norm:
+        return _exact_norm(problem, problem.norm, M, dice)._replace(x_scale=scale)
     if not (problem.prequantized and setting.input_format):
         x = dice.empty(problem.input_dtype, M, K)
         return Operands(
@@ -102,7 +104,30 @@ def _exact_input(problem: Problem, M: int, dice: _Dice) -> Operands:
     return Operands(x=whole.codes).with_input(whole)
 
 
-def _exact_values(problem: Problem, M: int, dice: _Dice) -> Tensor:
+def _exact_norm(problem: Problem, norm: Norm, M: int, dice: _Dice) -> Operands:
+    """An input that the norm turns into signs, and vectors that turn those into exact values."""
+    K, half = problem.K, problem.K // 2
+
+    def signs(rows: int, _: int) -> Tensor:
+        first = dice.whole(0, 1, rows, half).float() * 2 - 1
+        balanced = torch.cat([first, -first, first.new_ones(rows, K % 2) * (not norm.centered)], 1)
+        size = 2 ** dice.whole(2, 5, rows, 1).float()
+        return (balanced + 3 * norm.centered) * size
+
+    samples = next(n for n in (3, 2, 1) if M % n == 0) if norm.batched else 1
+    values = _exact_values(problem, samples, dice, noisy=False)
+    values = values if norm.batched else values[0]
+    from_bias = dice.whole(0, 1, *values.shape) > (0 if norm.bias else 1)
+    weight = values.where(~from_bias, 0) - norm.offset
+    bias = values.where(from_bias & bool(norm.weight), 0)
+    return Operands(
+        x=fill(dice.empty(problem.input_dtype, M, K), signs),
+        norm_weight=weight.to(norm.weight).contiguous() if norm.weight else None,
+        norm_bias=bias.to(norm.bias).contiguous() if norm.bias else None,
+    )
+
+
+def _exact_values(problem: Problem, M: int, dice: _Dice, noisy: bool = True) -> Tensor:
     """Whole numbers times a power of two, in which each run that shares a scale has a peak."""
     format, K, static = problem.format, problem.K, problem.setting.has_tensor_scale
     run = format.block_size or K
@@ -111,7 +136,7 @@ def _exact_values(problem: Problem, M: int, dice: _Dice) -> Tensor:
     peak = math.frexp(format.code.largest)[0] * 8
     largest = 7 if peak == 7 else 4
     x = dice.whole(-largest, largest, *shape, run).float()
-    if not problem.weight_only:  # Noise that rounding must remove.
+    if noisy and not problem.weight_only:  # Noise that rounding must remove.
         x *= dice.uniform(0.99, 1, *x.shape)
     peaks = dice.whole(0, (K - 1) % run, *shape, 1, dtype=torch.int64)
     smallest = -2 if static and not format.block_size else -4

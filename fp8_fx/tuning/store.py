@@ -2,36 +2,25 @@
 
 import contextlib
 import hashlib
-import os
-import uuid
-from pathlib import Path
 
 import torch.distributed as dist
 
 from fp8_fx.compat.inductor import source_hash
+from fp8_fx.kernels.cache import cache_folder, store_file
 
 
 def digest(key: object) -> str:
     return hashlib.sha256(repr((key, source_hash())).encode()).hexdigest()
 
 
-def _path(key: object) -> Path:
-    return Path(os.environ.get("FP8_FX_CACHE_DIR") or "~/.cache/fp8_fx").expanduser() / digest(key)
-
-
 def load(key: object) -> str | None:
     with contextlib.suppress(OSError):
-        return _path(key).read_text("utf-8", errors="replace")
+        return (cache_folder() / digest(key)).read_text("utf-8", errors="replace")
     return None
 
 
 def save(key: object, choice: str) -> None:
-    path = _path(key)
-    with contextlib.suppress(OSError):  # A read-only cache only costs another tuning.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(choice, "utf-8")
-        draft.replace(path)
+    store_file(cache_folder() / digest(key), choice.encode())
 
 
 def agree(key: str, proposal: str) -> str:

@@ -1,11 +1,14 @@
 """The first use of a problem on a GPU: check its kernels, time them, and keep the best."""
 
+import contextlib
 import logging
 import math
+import os
 import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -85,6 +88,8 @@ class Tuner:
 
     def _best(self) -> str | None:
         names = list(self.runners)
+        if self.timed and self.stored not in self.runners:
+            self._build([names[0], *promising(self.problem, self.gpu, names[1:], self.runners)])
         best = next(filter(self.works, names), None)
         if best is None or best == self.stored or not self.timed or len(names) == 1:
             return best
@@ -100,6 +105,22 @@ class Tuner:
         store.save(self.key, best)
         print(f"{best.split()[0]}, {times[best] * 1e6:.1f} µs", file=sys.stderr)
         return best
+
+    def _build(self, names: list[str]) -> None:
+        """Compile side by side. The check meets any failure again, and reports it."""
+        from fp8_fx.kernels.launch import BUILD_ERRORS
+
+        runners: list[Any] = [self.runners[name] for name in names]
+        if self.device.type != "cuda" or len(runners) < 2:
+            return
+        operands = exact_operands(self.problem, self.size._replace(tokens=1), torch.device("meta"))
+
+        def build(runner: Any) -> None:
+            with torch.cuda.device(self.device), contextlib.suppress(*BUILD_ERRORS):
+                runner.build(operands)
+
+        with ThreadPoolExecutor(min(len(runners), os.cpu_count() or 1)) as threads:
+            list(threads.map(build, runners))
 
     def _time(self, names: list[str]) -> dict[str, float]:
         """Empty if memory runs out, or has run out during a check."""

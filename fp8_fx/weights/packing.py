@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import Format, Quantized
+from fp8_fx.formats.format import E4M3, Format, Quantized
 from fp8_fx.formats.schemes import Setting
+from fp8_fx.kernels.devices import gpu_of
 from fp8_fx.model.records import Reason
 
 
@@ -42,6 +43,20 @@ def write(target: Quantized, source: Quantized) -> None:
     for name, old in target._replace(input_scale=None).tensors.items():
         old.data.copy_(getattr(source, name))  # Through `.data`, which inference tensors allow too.
         torch.autograd.graph.increment_version(old)  # A backward that saved it must fail.
+    prepare(target)
+
+
+def prepare(weight: Quantized) -> Quantized:
+    """Make true, in place, what kernels assume of e4m3 codes so that their main loops are short."""
+    if weight.format.code != E4M3 or type(weight.codes) is not Tensor or not weight.codes.numel():
+        return weight
+    bits = weight.codes.data.view(torch.uint8)
+    # Some read a NaN code as a number, so its row's scale must spoil the result.
+    has_nan = (bits.amax(-1) == 0xFF) | (bits.view(torch.int8).amax(-1) == 0x7F)
+    weight.scale.data.masked_fill_(has_nan[..., None], torch.nan)
+    if gpu_of(bits.device).architecture.fnuz:  # There, the bits of -0 mean NaN.
+        bits.masked_fill_(bits == 0x80, 0)
+    return weight
 
 
 class Window(NamedTuple):

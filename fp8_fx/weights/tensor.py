@@ -21,7 +21,8 @@ from fp8_fx.compat.tensors import (
 from fp8_fx.formats.format import Quantized, as_bytes
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.ops.usage import usage_of
-from fp8_fx.weights.packing import oriented, quantize_weight, write
+from fp8_fx.weights.eager import SHORTCUTS
+from fp8_fx.weights.packing import oriented, prepare, quantize_weight, write
 from fp8_fx.weights.products import PRODUCTS
 
 FORMAT_VERSION = 2
@@ -42,6 +43,7 @@ class FP8Weight(Tensor):
     input_scale: Tensor | None
     setting: Setting
     transposed: bool  # The matrix is [inputs, outputs].
+    launches: dict[Any, Any]  # what `eager.py` has worked out for each form of call
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
@@ -58,7 +60,7 @@ class FP8Weight(Tensor):
         size, stride, offset = layout or (shape, steps, 0)
         self = make_wrapper(cls, size, stride, offset, dtype=dtype, device=quantized.codes.device)
         _, self.codes, self.scale, self.block_scales, self.input_scale = quantized
-        self.setting, self.transposed = setting, transposed
+        self.setting, self.transposed, self.launches = setting, transposed, {}
         return self
 
     @property
@@ -155,6 +157,9 @@ class FP8Weight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        shortcut = None if kwargs else SHORTCUTS.get(func)
+        if shortcut and (result := shortcut(*args)) is not None:
+            return result
         kwargs = kwargs or {}
         name = operator_name(func)
         handler = _HANDLERS.get(name) or (_view if func.is_view else _decompose)
@@ -180,7 +185,7 @@ def restore(state: dict[str, Any]) -> Tensor:
         )
     setting = Setting(**state["setting"])
     tensors = (state.get(key) for key in ("codes", "scale", "blocks", "input_scale"))
-    quantized = setting.weight_format.wrap(*tensors)  # type: ignore[arg-type]
+    quantized = prepare(setting.weight_format.wrap(*tensors))  # type: ignore[arg-type]
     weight = FP8Weight(quantized, setting, state["transposed"], state["dtype"], state["layout"])
     return torch.nn.Parameter(weight, requires_grad=False) if state["parameter"] else weight
 
@@ -230,6 +235,7 @@ def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
         return NotImplemented
     device = options.get("device") or weight.device
     quantized = weight.quantized.map(lambda each: each.to(device, copy=True))
+    quantized = quantized if device == weight.device else prepare(quantized)
     return FP8Weight(quantized, weight.setting, weight.transposed, dtype)
 
 

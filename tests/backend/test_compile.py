@@ -269,7 +269,7 @@ fast = torch.compile(model, backend="fp8_fx", options={"kernel": "fused"})
 with torch.no_grad():
     plain, y = model(x), fast(x)
     assert torch.equal(y, fp8_fx.quantize_(model)(x)) and not torch.equal(y, plain)
-assert fp8_fx.report(fast).layers["0"].kernel == "reference"
+assert fp8_fx.report(fast).layers["0"].kernel == "cpu"
 """
 
 

@@ -1,49 +1,13 @@
 """Problems that between them reach every variant of the kernels."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import torch
 
+from benchmarks.cases import ADA, BF16, F16, F32, GATE, GROUPED, RMS, WEIGHT_ONLY, Case, using
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import Problem, bucket
-from fp8_fx.tuning.probe import Size
 
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-WEIGHT_ONLY = Setting("weight_only")
-
-
-@dataclass
-class Case:
-    name: str
-    tokens: int
-    K: int
-    Ns: tuple
-    dtype: torch.dtype = BF16
-    options: dict = field(default_factory=dict)
-
-    @property
-    def problem(self):
-        options = {"input_dtype": self.dtype, "biases": (self.dtype,) * len(self.Ns)}
-        options |= self.options
-        tokens = self.tokens
-        if options.get("experts"):
-            tokens = -(-tokens // options["experts"]) if options.get("grouped") else 1
-        return Problem(M=bucket(tokens), K=self.K, Ns=self.Ns, dtype=self.dtype, **options)
-
-    @property
-    def size(self):
-        return Size(self.tokens, min(self.options.get("experts", 0), 8))
-
-    def __str__(self):
-        return self.name
-
-
-def using(scheme, ue8m0=False, **options):
-    return {"setting": Setting(scheme, ue8m0=ue8m0), **options}
-
-
-GROUPED = {"experts": 4, "grouped": True}
-GATE = {"activation": "silu", "gated": True}
+LAYER = replace(RMS, centered=True, bias=F32)
 CASES = [
     Case("decode", 1, 512, (128,)),
     Case("decode-f16", 1, 272, (70,), F16),
@@ -95,6 +59,11 @@ CASES = [
     Case("mxfp8-few-siblings", 5, 96, (70, 16), F32, using("mxfp8")),
     Case("mxfp8-many-gated", 70, 160, (136, 136), F16, using("mxfp8", **GATE)),
     Case("mxfp8-weight-only", 70, 96, (136,), options=using("mxfp8_weight_only")),
+    Case("rms-decode", 1, 272, (24, 16), options={"norm": RMS}),
+    Case("rms-few-long-odd", 3, 2051, (8,), F32, {"norm": replace(RMS, weight=None)}),
+    Case("layer-blockwise", 5, 144, (24,), options=using("blockwise", norm=LAYER)),
+    Case("layer-nvfp4", 5, 48, (24,), F16, using("nvfp4", norm=LAYER)),
+    Case("ada-many", 132, 80, (40,), options={"norm": ADA}),
     Case("experts-few", 11, 144, (70,), options=GROUPED),
     Case("experts-many", 300, 128, (144,), options=GROUPED | {"biases": (None,)}),
     Case("experts-many-blockwise", 260, 144, (32,), options=using("blockwise", **GROUPED)),

@@ -1,8 +1,11 @@
 """What only parallel hardware can show: races, CUDA graphs, streams and very large operands."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from benchmarks.cases import BF16, F32, GATE, Case, using
 from fp8_fx import ops
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels import counters, reference
@@ -14,7 +17,6 @@ from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import candidates
 from tests.helpers import DEVICE
-from tests.kernels.cases import BF16, F32, GATE, Case, using
 
 pytestmark = pytest.mark.gpu
 
@@ -27,6 +29,8 @@ LARGE = [
     Case("middling", 200, 4096, (4096,)),
     Case("prefill-qkv", 2000, 4096, (4096, 1024, 1024)),
     Case("prefill-gated", 1000, 2048, (5632, 5632), options=GATE),
+    Case("lazy", 9000, 4096, (4096, 1024)),
+    Case("lazy-one-wave", 300, 4096, (1024,)),
     Case("ragged", 777, 1001, (5003,)),
     *(
         Case(f"{scheme}-{tokens}", tokens, 4096, (4096, 1024), options=using(scheme))
@@ -44,7 +48,8 @@ LARGE = [
 def fused_and_split(case):
     gpu = gpu_of(DEVICE)
     tile = candidate_tiles(case.problem, gpu)[0]
-    return Fused(case.problem, gpu, tile), Split(case.problem, gpu, tile)
+    ours = replace(tile, lazy_input=case.name.startswith("lazy"))
+    return Fused(case.problem, gpu, ours), Split(case.problem, gpu, tile)
 
 
 def rounds(case, count):

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 
+from benchmarks.cases import BF16, F32, GPUS, Case
 from fp8_fx import ops
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import SCHEMES, Setting
@@ -18,8 +19,7 @@ from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import candidates
 from tests.conftest import HAS_GPU
 from tests.helpers import DEVICE, assert_matches, record_launches
-from tests.kernels.build_for import GPUS
-from tests.kernels.cases import BF16, CASES, F32, Case
+from tests.kernels.cases import CASES
 
 # With so few processors, small problems reach the large persistent tiles.
 SMALL_GPU = replace(gpu_of(DEVICE), processors=4)
@@ -47,7 +47,7 @@ def test_the_cases_reach_every_variant():
         for case in CASES
         for tile in candidate_tiles(case.problem, replace(H100, processors=4))
     ]
-    assert {build.quantizers for build in builds} == {"each", "all", "none"}
+    assert {build.quantizers for build in builds} == {"each", "all", "lazy", "none"}
     for switch in ("swap", "tma", "tma_store", "store_halves", "persistent", "gated"):
         assert {getattr(build, switch) for build in builds} == {True, False}, switch
     assert {(build.grouped, build.persistent) for build in builds if build.experts} == {
@@ -87,9 +87,25 @@ def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, setting):
     expected = setting.input_format.quantize(
         operands.x, scale=operands.x_scale, scale_ub=setting.scale_ub
     )
-    written = [launches[0].arguments[key] for key in ("x_codes", "x_scales", "x_block_scales")]
-    for got, wanted in zip(written, expected[1:4], strict=True):
-        assert got is wanted or torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+    arguments, config = launches[0].arguments, launches[0].arguments["CFG"]
+    wanted = {
+        "x_codes": expected.codes,
+        "x_scales": expected.scale,
+        "x_block_scales": expected.block_scales,
+    }
+    if config.stores_values:
+        wanted |= {
+            "x_codes": expected.unscaled().to(config.format.exact_dtype),
+            "x_block_scales": None,
+        }
+    if config.transposes_scales:
+        wanted["x_block_scales"] = expected.block_scales.T.contiguous()
+    for key, tensor in wanted.items():
+        assert (arguments[key] is None) == (tensor is None)
+        if tensor is not None:  # Scratch goes on past its end.
+            got = arguments[key].flatten()[: tensor.numel()]
+            bits = tensor.dtype if config.stores_values else torch.uint8  # Values may be -0 or 0.
+            assert torch.equal(got.view(bits), tensor.flatten().view(bits))
 
 
 @pytest.mark.parametrize("name", ["decode", "few-no-bias", "many", "many-gated-residual"])
@@ -121,11 +137,55 @@ def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
 
 @interpreter_only
 @pytest.mark.parametrize(
+    "name, tokens", [("many-odd", 200), ("many-siblings-aligned", 140), ("many-bounded", 8400)]
+)
+def test_lazy_programs_in_any_order_leave_their_counters_clear(monkeypatch, name, tokens):
+    from tests.interpreter import reorder_programs
+
+    case, shared = (
+        replace(BY_NAME[name], tokens=tokens),
+        torch.zeros(counters.SIZE, dtype=torch.int32),
+    )
+    monkeypatch.setattr(launch, "counters_for", lambda device: shared)
+    reorder_programs(monkeypatch, 0)
+    tile = next(each for each in candidate_tiles(case.problem, SMALL_GPU) if each.lazy_input)
+    tile = replace(tile, BLOCK_M=64)  # With 8,400 tokens, a band then has two tiles.
+    assert (
+        mismatch(case.problem, case.size, DEVICE, launch.Fused(case.problem, SMALL_GPU, tile))
+        is None
+    )
+    assert not shared.any()
+
+
+@interpreter_only
+@pytest.mark.parametrize(
+    "arch, wanted, case",
+    [
+        ("sm_100", "swizzled", Case("", 130, 512, (144,), options=using("nvfp4"))),
+        ("sm_100", "swizzled", Case("", 70, 256, (16, 272), options=using("mxfp8"))),
+        ("sm_121", "dequantizing", BY_NAME["nvfp4-few-siblings"]),
+        ("sm_90", "split_k=2", Case("", 70, 2048, (24,), options=using("weight_only"))),
+        ("sm_75", "", BY_NAME["weight-only-gated"]),
+        ("sm_75", "", Case("", 9, 144, (130,), options=using("blockwise_weight_only", **GROUPED))),
+    ],
+)
+def test_candidates_of_other_cards(arch, wanted, case):
+    runners = candidates(case.problem, replace(SMALL_GPU, arch=arch), "auto")
+    faults = [mismatch(case.problem, case.size, DEVICE, runners[x]) for x in runners if wanted in x]
+    assert faults and not any(faults)
+
+
+@interpreter_only
+@pytest.mark.parametrize(
     "arch, name",
     [
         ("sm_80", "weight-only-decode"),
         ("sm_80", "weight-only-siblings"),
+        ("sm_80", "blockwise-weight-only"),
         ("sm_89", "many-gated-residual"),
+        ("sm_89", "many-precise"),
+        ("sm_120", "many"),
+        ("sm_120", "blockwise-many-gated"),
         ("gfx942", "decode-siblings"),
         ("gfx942", "many"),
         ("gfx942", "e4m3-input-few"),
@@ -164,6 +224,8 @@ def test_every_finite_code_decodes_exactly(arch, scheme, dtype):
         pytest.skip("needs the interpreter")
     bits = torch.arange(256, dtype=torch.uint8, device=DEVICE)
     codes = bits[bits & 0x7F != 0x7F].view(torch.float8_e4m3fn)[:, None]
+    if arch == "gfx942":  # As `prepare` leaves a weight there.
+        codes = codes[codes.view(torch.uint8) != 0x80][:, None]
     setting = replace(BY_NAME["decode"].problem.setting, scheme=scheme)
     case = Case("", 1, 1, (len(codes),), dtype, {"setting": setting, "biases": (None,)})
     x = torch.full((1, 1), 448.0, dtype=dtype, device=DEVICE)

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.build_for import CASES, GPUS, cases_for
+from benchmarks.cases import BUILDS, GPUS
+from benchmarks.machine_code import cases_for
 
 FP8_INSTRUCTION = {
     "sm_89": "QMMA.16832.F32.E4M3.E4M3",
     "sm_90": "QGMMA.64x",
     "sm_100": "UTCQMMA",
-    "sm_120": "QMMA.16832.F32.E4M3.E4M3",
+    "sm_120": "QMMA.SF.16832.F32.E4M3.E4M3",
     "gfx942": "_fp8_fp8",
     "gfx950": ("_f8f6f4", "_fp8_fp8"),
 }
@@ -25,57 +26,109 @@ MX_INSTRUCTION = {
     "gfx950": "_f8f6f4",
 }
 INSTRUCTIONS = {"fp8": FP8_INSTRUCTION, "nvfp4": FP4_INSTRUCTION, "mx": MX_INSTRUCTION}
-PROBLEM_OF = {case.name: case.problem for case in CASES}
+PROBLEM_OF = {case.name: case.problem for case in BUILDS}
 # A build takes seconds, so by default each card gets what is particular to it.
 SAMPLES = {
     "hopper": {
-        "sm_90": "decode-.*|prefill-(qkv|gated)|split|weight-only-decode|norm"
-        "|(tensorwise|blockwise|nvfp4)-(decode|prefill)|experts-rowwise-many|experts-blockwise-few"
+        "sm_90": "decode-.*|prefill-(qkv|gated)|split|weight-only-decode|norm|rms-decode"
+        "|ada-prefill|(blockwise|nvfp4)-(decode|prefill)|mxfp8-decode"
+        "|experts-rowwise-many|experts-blockwise-few"
     },
     "others": {
-        "sm_80": "weight-only-prefill|nvfp4_weight_only-decode",
-        "sm_89": "prefill-qkv|blockwise-decode",
+        "sm_80": "weight-only-(decode|prefill-bf16)|nvfp4_weight_only-decode",
+        "sm_89": "prefill-(qkv|precise)|blockwise-decode",
         "sm_100": "prefill-qkv|nvfp4-(decode|prefill)",
         "sm_120": "decode-qkv|nvfp4-(decode|prefill)",
-        "gfx942": "decode-qkv|experts-blockwise-few",
-        "gfx950": "prefill-qkv",
+        "gfx942": "decode-qkv|prefill-qkv|experts-blockwise-few",
+        "gfx950": "prefill-qkv|mxfp8-decode",
     },
+}
+# The most instructions in a main loop, and its MMAs.
+LONGEST_LOOPS = {
+    ("sm_80", "weight-only-decode"): (260, 16),
+    ("sm_80", "weight-only-prefill-bf16"): (460, 64),
+    ("sm_90", "nvfp4-prefill"): (330, 4),
+    ("gfx942", "prefill-qkv"): (60, 8),
 }
 
 
+def compiling(*arguments):
+    """What a module prints, in a process that has Triton's compiler in place of its interpreter."""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", *arguments]
+    return subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
+
+
+def machine_code(patterns, *options):
+    return json.loads(
+        compiling("benchmarks.machine_code", "--json", *options, *map("=".join, patterns.items()))
+    )
+
+
 @pytest.mark.parametrize(
-    "patterns",
+    "patterns, options",
     [
-        *(pytest.param(each, id=name) for name, each in SAMPLES.items()),
-        *(pytest.param({arch: ".*"}, id=arch, marks=pytest.mark.slow) for arch in GPUS),
+        *(pytest.param(each, [], id=name) for name, each in SAMPLES.items()),
+        *(
+            pytest.param({arch: ".*"}, ["--every"], id=arch, marks=pytest.mark.slow)
+            for arch in GPUS
+            if arch != "sm_75"
+        ),
     ],
 )
-def test_builds_use_tensor_cores_fit_and_do_not_spill(patterns):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.build_for", *map("=".join, patterns.items())]
-    results = json.loads(
-        subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
-    )
-    for arch, pattern in patterns.items():
-        builds = results[arch]
-        for case, kernels in builds.items():
-            for kernel in kernels:
-                assert kernel["spilled"] == 0, (arch, case)
-                assert kernel["shared"] <= GPUS[arch].shared_memory, (arch, case)
-        cases = cases_for(GPUS[arch], pattern)
+def test_builds_use_tensor_cores_fit_and_do_not_spill(patterns, options):
+    for arch, builds in machine_code(patterns, *options).items():
+        for case, candidates in builds.items():
+            for name, kernels in candidates.items():
+                assert all(x["shared"] <= GPUS[arch].shared_memory for x in kernels), (
+                    arch,
+                    case,
+                    name,
+                )
+                multiplies = name.startswith(("fused ", "split ")) and case in PROBLEM_OF
+                assert not multiplies or kernels[-1]["mma"] or "ragged" in case, (arch, case, name)
+            # A candidate that spills loses its timing. The default may have to run untimed.
+            default = next(iter(candidates.values()))
+            assert not any(each["spilled"] for each in default), (arch, case)
+        cases = cases_for(GPUS[arch], patterns[arch])
         assert cases
         for case in cases:
-            check_product(arch, case.name, builds[case.name])
+            check_product(arch, case.name, next(iter(builds[case.name].values())))
+
+
+def test_what_the_untimed_candidates_are_for():
+    patterns = {"sm_90": "prefetching|lazy", "sm_100": "swizzled", "sm_75": "weight-only-decode"}
+    builds = {
+        case: next(iter(x.values()))[-1]
+        for each in machine_code(patterns).values()
+        for case, x in each.items()
+    }
+    assert builds["prefetching"]["prefetches"] and builds["lazy"]["asynchronous"]
+    assert "UTCCP" in builds["swizzled"]["loop_opcodes"]
+    assert builds["weight-only-decode"]["name"] == "fp8_dequantize"
+    assert not any(each["spilled"] for each in builds.values())
+
+
+def test_the_short_launch_hands_the_driver_what_the_ordinary_one_does():
+    assert compiling("tests.kernels.same_arguments").strip() == b"same"
 
 
 def check_product(arch, case, kernels):
     names, problem = [kernel["name"] for kernel in kernels], PROBLEM_OF[case]
-    assert names == ["fp8_quantize"] * (case == "split") + ["fp8_linear"]
+    assert names == ["fp8_quantize"] * (case in ("split", "swizzled")) + ["fp8_linear"]
     product = kernels[-1]
+    if (arch, case) in LONGEST_LOOPS:
+        assert 0 < product["loop"] <= LONGEST_LOOPS[arch, case][0], (arch, case)
+        assert product["loop_mmas"] == LONGEST_LOOPS[arch, case][1], (arch, case)
+    if (arch, case) == ("sm_89", "prefill-precise"):  # Each step's sum moves to fp32.
+        assert "FADD" in product["loop_opcodes"]
+    if (arch, case) == ("sm_90", "blockwise-prefill"):  # Its scales are pipelined.
+        assert "LDG" not in product["loop_opcodes"]
     fp32_product = "ragged" in case and problem.weight_only
     assert product["mma"] or fp32_product, (arch, case)
     wanted = INSTRUCTIONS[problem.format.tensor_cores].get(arch)
     if wanted and not problem.weight_only:
+        wanted = "QMMA" if arch == "sm_120" and problem.K % 16 else wanted  # Its steps are short.
         matches = str.startswith if arch.startswith("sm_") else str.endswith
         assert all(matches(each, wanted) for each in product["mma"]), (arch, case)
     if arch in ("sm_90", "sm_100") and ("prefill" in case or "many" in case):

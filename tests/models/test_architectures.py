@@ -15,10 +15,10 @@ from tests.models import tiny
 @pytest.mark.parametrize(
     "build, layers, fusions",
     [
-        (tiny.llama, 7, {"siblings", "silu", "gate", "residual"}),
-        (tiny.qwen2, 7, {"bias", "siblings", "silu", "gate", "residual"}),
-        (tiny.gpt2, 4, {"bias", "gelu_tanh", "residual"}),
-        (tiny.vit, 6, {"bias", "siblings", "gelu", "residual"}),
+        (tiny.llama, 7, {"rms_prenorm", "siblings", "silu", "gate", "residual"}),
+        (tiny.qwen2, 7, {"rms_prenorm", "bias", "siblings", "silu", "gate", "residual"}),
+        (tiny.gpt2, 4, {"layer_prenorm", "bias", "gelu_tanh", "residual"}),
+        (tiny.vit, 6, {"layer_prenorm", "bias", "siblings", "gelu", "residual"}),
     ],
 )
 @pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")

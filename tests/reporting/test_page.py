@@ -55,7 +55,7 @@ def test_the_page_answers_what_was_rewritten_and_why_not(llama):
         "245.8 kB → 65.02 kB",
         "0graph breaks",
         f"{llama.output_error.kl:.3g}output KL",
-        "model.layers.{0-1}.self_attn.o_proj264 × 64\nweight_only\n*.o_projresidualreference",
+        "model.layers.{0-1}.self_attn.o_proj264 × 64\nweight_only\n*.o_projresidualcpu",
         "Output heads lose too much accuracy in FP8. To quantize it",
         "Speed-ups are predictions",
         "model.layers.0 is the first of 2 such blocks",

@@ -19,7 +19,7 @@ def test_records_and_text():
         "rowwise",
         None,
         "*",
-        "reference",
+        "cpu",
     )
     assert (layer.shape, layer.fused_bias, layer.bytes_before, layer.bytes_after) == (
         (32, 32),

@@ -14,11 +14,12 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.cases import BF16, GATE, Case, using
 from fp8_fx.kernels import counters, linear, reference
 from fp8_fx.kernels.devices import H100
 from fp8_fx.tuning import check, select, timing, tuner
 from fp8_fx.tuning.probe import exact_operands
-from tests.kernels.cases import BF16, CASES, GATE, Case, using
+from tests.kernels.cases import CASES
 
 CPU, META, MIB = torch.device("cpu"), torch.device("meta"), 2**20
 
@@ -134,6 +135,23 @@ def test_the_pieces_of_a_check_cover_every_output(monkeypatch, case):
 
     fault = check.mismatch(case.problem, case.size, CPU, wrong_in_the_corners)
     assert fault == "2 outputs differ from the reference"
+
+
+def test_candidates_are_built_side_by_side_before_the_first_check(monkeypatch):
+    case, meeting, devices = Case("", 4, 64, (32,)), threading.Barrier(2, timeout=30), []
+
+    def build(operands):
+        meeting.wait()
+        devices.append(operands.x.device)
+        raise triton.OutOfResources(2, 1, "shared memory")
+
+    monkeypatch.setattr(tuner, "gpu_of", lambda device: H100)
+    monkeypatch.setattr(tuner.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(tuner.Tuner, "works", lambda self, name: False)
+    runners = dict.fromkeys(["fused a", "fused b"], SimpleNamespace(build=build))
+    assert tuner.Tuner(case.problem, case.size, torch.device("cuda"), runners, True)._best() is None
+    assert devices == [META, META]
 
 
 def test_tuning_runs_on_another_thread_and_the_same_stream(monkeypatch):

@@ -13,8 +13,9 @@ import torch
 import triton
 
 import fp8_fx
+from benchmarks.cases import GPUS
 from fp8_fx.backend import decisions
-from fp8_fx.kernels import devices, reference, scaled_mm
+from fp8_fx.kernels import devices, library, reference
 from fp8_fx.kernels.devices import H100
 from fp8_fx.kernels.launch import Fused
 from fp8_fx.kernels.problem import Problem, bucket
@@ -117,11 +118,11 @@ def test_running_out_of_memory_while_timing(monkeypatch):
 
 def test_choices_are_stored_in_an_ascii_locale():
     script = (
-        "import runpy, sys; store = runpy.run_path(sys.argv[1]); name = 'fused 16\\xd764';"
-        "store['save']('key', name); assert store['load']('key') == name"
+        "from fp8_fx.tuning import store; name = 'fused 16\\xd764';"
+        "store.save('key', name); assert store.load('key') == name"
     )
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
-    subprocess.run([sys.executable, "-c", script, store.__file__], env=ascii_only, check=True)
+    subprocess.run([sys.executable, "-c", script], env=ascii_only, check=True)
 
 
 def test_choices_persist_by_problem_card_versions_and_source(choose, monkeypatch):
@@ -148,7 +149,9 @@ def test_a_corrupt_or_unwritable_cache_only_costs_a_tuning(choose, tmp_path, mon
     (file,) = (tmp_path / "tunings").iterdir()
     file.write_bytes(b"\xff\x00split")
     assert choose((3, 1, 2)) == "fused b"
-    monkeypatch.setenv("FP8_FX_CACHE_DIR", str(file))  # Not a folder, so not even root can write.
+    monkeypatch.setattr(
+        store, "cache_folder", lambda: file
+    )  # Not a folder, so not even root can write.
     assert choose((3, 2, 1)) == "split a"
 
 
@@ -177,11 +180,11 @@ def test_a_token_count_that_cublas_refuses_goes_to_triton(monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
 
-    monkeypatch.setattr(scaled_mm, "scaled_mm", refuse)
+    monkeypatch.setattr(library, "scaled_mm", refuse)
     problem = replace(PROBLEM, input_dtype=torch.float8_e4m3fn)
     operands = exact_operands(problem, Size(3), CPU)
     with pytest.warns(UserWarning, match="cuBLAS refused"):
-        (y,) = scaled_mm.ScaledMM(problem, H100).backed_by(RIGHT)(operands)
+        (y,) = library.ScaledMM(problem, H100).backed_by(RIGHT)(operands)
     assert torch.equal(y, RIGHT(operands)[0])
 
 
@@ -210,3 +213,20 @@ def test_a_card_without_fp8_runs_weight_only_with_one_warning(monkeypatch):
         assert set(schemes(fast).values()) == {"weight_only"}
         assert_matches(fp8_fx.quantize_(model)(x), expected)
     assert sum("no FP8 tensor cores" in str(each.message) for each in caught) == 1
+
+
+@torch.no_grad()
+def test_a_t4_leaves_layers_alone_and_its_remedy_works(monkeypatch):
+    monkeypatch.setattr(dispatch, "choices", {})
+    for module in (select, decisions, gathering):
+        monkeypatch.setattr(module, "gpu_of", lambda device: GPUS["sm_75"])
+    model, x = mlp(32, 16), torch.randn(3, 32)
+    fast, expected = (
+        compiled(model, kernel="fused", runs_fp8=False),
+        simulate(model, x, scheme="weight_only"),
+    )
+    assert torch.equal(fast(x), model(x))
+    assert "quantize_" in fp8_fx.report(fast).layers["0"].remedy
+    fp8_fx.quantize_(model, {"*": "weight_only"})
+    assert_matches(fast(x), expected)
+    assert fp8_fx.report(fast).layers["0"].kernel == "dequantized"

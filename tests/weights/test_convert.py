@@ -13,7 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import fp8_fx
-from fp8_fx.weights import convert
+from benchmarks.cases import GPUS
+from fp8_fx import ops
+from fp8_fx.weights import convert, packing
 from tests.helpers import (
     Layer,
     assert_matches,
@@ -206,3 +208,36 @@ def test_a_meta_weight_is_refused_before_anything_changes():
 def test_safetensors_is_refused_with_the_way_out(tmp_path):
     with pytest.raises(RuntimeError, match=r"Save it with fp8_fx.save or torch\.save"):
         save_file(pair(32, 16)[1].state_dict(), tmp_path / "weights")
+
+
+@pytest.mark.parametrize("scheme", ["tensorwise", "weight_only", "blockwise", "mxfp8"])
+def test_a_nan_weight_spoils_its_channel_however_it_arrives(scheme):
+    layer = nn.Linear(32, 200)
+    layer.weight.data[3, 5] = torch.nan
+    clean = fp8_fx.quantize_(nn.Linear(32, 200), {"*": scheme})
+    clean.weight.codes.view(torch.uint8)[3, 5] = 0xFF  # as a file may hold it
+    for each in (fp8_fx.quantize_(layer, {"*": scheme}), pickle.loads(pickle.dumps(clean))):
+        y = each(torch.ones(2, 32))
+        assert y[:, 3].isnan().all() and y[:, 128:].isfinite().all()
+
+
+def test_a_card_with_fnuz_gets_no_negative_zero(monkeypatch):
+    monkeypatch.setattr(packing, "gpu_of", lambda device: GPUS["gfx942"])
+    layer = nn.Linear(32, 8)
+    layer.weight.data[:, 1:] = -1e-9
+    assert not (fp8_fx.quantize_(layer).weight.codes.view(torch.uint8) == 0x80).any()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("scheme", ["rowwise", "blockwise", "nvfp4_weight_only"])
+def test_a_plain_eager_call_takes_the_short_way_to_the_same_result(monkeypatch, scheme, mode):
+    layer, x = nn.Linear(32, 8), torch.randn(2, 3, 32)
+    expected = simulate(layer, x, scheme=scheme)
+    fp8_fx.quantize_(layer, {"*": scheme})
+    with mode():
+        assert_matches(layer(x.mT.contiguous().mT), expected)
+        monkeypatch.setattr(ops, "linear", None)
+        assert_matches(layer(x), expected)
+        monkeypatch.undo()
+        with pytest.raises(ValueError, match="codes must be"):
+            layer(x[..., :16].contiguous())

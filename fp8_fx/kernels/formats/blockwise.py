@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8_fx.kernels.formats.fp8 import FLOAT32_MAX, in_blocks, magnitude, scale_for
+from fp8_fx.kernels.formats.fp8 import FLOAT32_MAX, from_e4m3, in_blocks, magnitude, scale_for
 from fp8_fx.kernels.formats.fp8 import encode as to_e4m3
 from fp8_fx.kernels.formats.fp8 import multiply as multiply_codes
 
@@ -21,6 +21,12 @@ def encode(values: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
         scales = round_up_to_power_of_two(scales)
     scaled = in_blocks(values, CFG) * tl.div_rn(1.0, scales)[:, :, None]
     return to_e4m3(tl.reshape(scaled, values.shape), CFG), scales
+
+
+@triton.jit
+def decode(codes: tl.tensor, scales: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    values = in_blocks(from_e4m3(codes).to(tl.float32), CFG) * scales[:, :, None]
+    return tl.reshape(values, codes.shape)
 
 
 @triton.jit

@@ -1,8 +1,11 @@
 """e4m3 codes with row scales, and the pieces that other formats build on.
 
-Each format has two functions. `encode` turns fp32 values of [ROWS, COLUMNS], already divided by
-their row scales, into bytes, and into block scales too if it has any. `multiply` is one step of
-the main loop: it adds the product of a tile of the input and a tile of the weight to `total`.
+Each format has three functions:
+
+- `encode` turns fp32 values of [ROWS, COLUMNS], already divided by their row scales, into bytes,
+  and into block scales too if it has any;
+- `decode` turns such codes and block scales back into values;
+- `multiply` is one step of the main loop. It adds the product of two tiles to `total`.
 """
 
 import triton
@@ -43,7 +46,7 @@ def encode(scaled: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
     if CFG.fnuz:  # The same bits mean half as much in fnuz, which has its NaN at 0x80.
         scaled = tl.clamp(scaled, -E4M3_MAX, E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
         bits = (scaled * 0.5).to(tl.float8e4b8).to(tl.uint8, bitcast=True)
-        return tl.where(bits == 0x80, 0x7F, bits).to(tl.uint8)
+        return bits if CFG.stores_fnuz else tl.where(bits == 0x80, 0x7F, bits).to(tl.uint8)
     else:
         return scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
 
@@ -68,6 +71,29 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decode(codes: tl.tensor, scales: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+    return from_e4m3(codes)
+
+
+def _unpacking(kind: str, shift: int, mask: int, factor: int) -> tl.constexpr:
+    """PTX from four e4m3 codes to two pairs of 16-bit floats. It turns NaN into 480.
+
+    `prmt` extends two codes to 16 bits by their signs. Shifted and masked, those are the values
+    but for the exponent's bias, which a product with `factor` restores. The addend is -0.
+    """
+    pair = "prmt.b32 t, w, 0, {1}; shl.b32 t, t, {2}; and.b32 t, t, {3}; fma.rn.{4}x2 {0}, t, f, z;"
+    low, high = (
+        pair.format(*x, shift, mask * 0x10001, kind) for x in (("$0", 0x9180), ("$1", 0xB3A2))
+    )
+    constants = f"mov.b32 w, $2; mov.b32 f, {factor * 0x10001}; mov.b32 z, {0x80008000};"
+    return tl.constexpr(f"{{ .reg .b32 w, t, f, z; {constants} {low} {high} }}")
+
+
+TO_FP16 = _unpacking("f16", shift=7, mask=0xBF80, factor=0x5C00)  # 2**8
+TO_BF16 = _unpacking("bf16", shift=4, mask=0x87F0, factor=0x6F80)  # 2**120, less the gain of 2**24
+
+
+@triton.jit
 def multiply_values(
     x: tl.tensor, values: tl.tensor, total: tl.tensor, CFG: tl.constexpr
 ) -> tl.tensor:
@@ -87,13 +113,25 @@ def multiply(
     CFG: tl.constexpr,
 ) -> tl.tensor:
     """These are block scales, or None. Row scales wait for the epilogue."""
-    if CFG.dequantizes:
+    if CFG.unpacks_pairs:
+        PTX: tl.constexpr = TO_FP16 if x.dtype == tl.float16 else TO_BF16
+        values = tl.inline_asm_elementwise(PTX, "=r,=r,r", [weight], x.dtype, is_pure=True, pack=4)
+        return tl.dot(values, x.T, total)
+    elif CFG.dequantizes:
         return multiply_values(x, from_e4m3(weight), total, CFG)
     else:
-        if CFG.fnuz:
-            x, weight = _as_fnuz(x), _as_fnuz(weight)
+        if CFG.fnuz:  # Weights on such a GPU hold no -0, so their bits are valid as they are.
+            weight = weight.to(tl.float8e4b8, bitcast=True)
+            x = x.to(tl.float8e4b8, bitcast=True) if CFG.stores_fnuz else _as_fnuz(x)
         if CFG.swap:
             left, right = weight, x
         else:
             left, right = x, weight
-        return tl.dot(left, right.T, total, max_num_imprecise_acc=CFG.promote_every)
+        if CFG.unit_scaled_mma:
+            left_ones = tl.full([left.shape[0], CFG.BLOCK_K // 32], 127, tl.uint8)
+            right_ones = tl.full([right.shape[0], CFG.BLOCK_K // 32], 127, tl.uint8)
+            return tl.dot_scaled(left, left_ones, "e4m3", right.T, right_ones, "e4m3", total)
+        elif CFG.promotes_steps:  # The keyword keeps Triton from folding the sum into the product.
+            return total + tl.dot(left, right.T, max_num_imprecise_acc=CFG.promote_every)
+        else:
+            return tl.dot(left, right.T, total, max_num_imprecise_acc=CFG.promote_every)

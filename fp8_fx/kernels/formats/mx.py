@@ -18,7 +18,7 @@ def encode(values: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _dequantize(codes: tl.tensor, exponents: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+def decode(codes: tl.tensor, exponents: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
     """To fp32, in which the product is exact. So is a cast of it to bf16."""
     # The byte is an fp32 exponent. One mantissa bit makes 0 into 2**-127, and 255 into NaN.
     extreme = tl.where((exponents == 0) | (exponents == 255), 1 << 22, 0)
@@ -38,7 +38,7 @@ def multiply(
 ) -> tl.tensor:
     if CFG.dequantizes:
         if x_scales is not None:
-            x = _dequantize(x, x_scales, CFG).to(tl.bfloat16)
-        return multiply_values(x, _dequantize(weight, scales, CFG), total, CFG)
+            x = decode(x, x_scales, CFG).to(tl.bfloat16)
+        return multiply_values(x, decode(weight, scales, CFG), total, CFG)
     else:
         return multiply_scaled(x, x_scales, weight, scales, total, CFG)

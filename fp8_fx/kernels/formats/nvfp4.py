@@ -41,7 +41,7 @@ def encode(values: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _dequantize(pairs: tl.tensor, scales: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
+def decode(pairs: tl.tensor, scales: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
     values = from_e2m1(pairs)
     return tl.reshape(in_blocks(values, CFG) * from_e4m3(scales)[:, :, None], values.shape)
 
@@ -74,7 +74,7 @@ def multiply(
 ) -> tl.tensor:
     if CFG.dequantizes:
         if x_scales is not None:
-            x = _dequantize(x, x_scales, CFG)
-        return multiply_values(x, _dequantize(weight, scales, CFG), total, CFG)
+            x = decode(x, x_scales, CFG)
+        return multiply_values(x, decode(weight, scales, CFG), total, CFG)
     else:
         return multiply_scaled(x, x_scales, weight, scales, total, CFG)

@@ -1,0 +1,112 @@
+"""The `fp8-fx` command."""
+
+import argparse
+import copy
+import json
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_fx import __version__
+from fp8_fx.api import quantize_, report
+from fp8_fx.compat.tensors import version
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.problem import Operands, Problem
+
+# K and N, the number of layers, and token counts. Together the layers outgrow the caches.
+_SIZES = {"cuda": (4096, 10, (1, 4096)), "cpu": (2048, 16, (1, 64))}
+# Of the output's norm. bf16's rounding is 0.002, and a dropped block of inputs is 0.06 or more.
+_TOLERANCE = 0.01
+
+
+def _seconds(layers: nn.ModuleList, x: Tensor) -> float:
+    """The median time of one layer. A GPU replays a CUDA graph, as it does when it serves."""
+
+    def run() -> None:
+        for layer in layers:
+            layer(x)
+
+    run()
+    replay, times = run, []
+    if x.is_cuda:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+        replay = graph.replay
+    repeats = 20 if x.is_cuda else 1  # so that waiting for the GPU does not count
+    for _ in range(5):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            replay()
+        if x.is_cuda:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) / repeats / len(layers)
+
+
+def _error(layer: Any, x: Tensor) -> float:
+    """How far a converted layer is from the reference of the scheme that it runs here."""
+    y, weight = layer(x).float(), layer.weight
+    setting = Setting(str(report(layer).layers[""].scheme))
+    scale = weight.quantized.format.tensor_scale(x) if setting.has_tensor_scale else None
+    operands = Operands(x, biases=[layer.bias], x_scale=scale).with_weights([weight.quantized])
+    problem = Problem(
+        K=layer.in_features, Ns=(layer.out_features,), dtype=torch.float32, setting=setting
+    )
+    (expected,) = reference.linear(problem, operands)
+    return float((y - expected).norm() / expected.norm())
+
+
+@torch.no_grad()
+def check(device: torch.device) -> dict[str, Any]:
+    """Each scheme against the reference and against bf16. Rows are printed as they come."""
+    size, count, token_counts = _SIZES[device.type]
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    options: dict[str, Any] = {"device": device, "dtype": torch.bfloat16}
+    exact = nn.ModuleList(nn.Linear(size, size, **options) for _ in range(count))
+    inputs = [torch.randn(M, size, **options) for M in token_counts]
+    baselines, rows = [_seconds(exact, x) for x in inputs], []
+    line = "{:22} {:>6} {:>6} {:>10} {:>8}  {}".format
+    print(f"fp8_fx {version('fp8_fx')}, torch {torch.__version__}, {name}: {size} × {size} layers")
+    print(line("scheme", "tokens", "right", "µs", "vs bf16", "kernel"))
+    for scheme in SCHEMES:
+        for x, baseline in zip(inputs, baselines, strict=True):
+            layers = quantize_(copy.deepcopy(exact[:1]), {"*": scheme})
+            error, record = _error(layers[0], x), report(layers).layers["0"]
+            layers.extend(copy.deepcopy(layers[0]) for _ in range(count - 1))
+            seconds = _seconds(layers, x)
+            row = {
+                "scheme": scheme,
+                "runs_as": record.scheme,
+                "tokens": len(x),
+                "kernel": record.kernel,
+            }
+            row |= {"right": error < _TOLERANCE, "error": error, "microseconds": seconds * 1e6}
+            rows.append(row | {"speedup": baseline / seconds})
+            kernel = f"{record.kernel}{f', as {record.scheme}' * (record.scheme != scheme)}"
+            verdict, gain = "yes" if row["right"] else "NO", f"{baseline / seconds:.2f}×"
+            print(line(scheme, len(x), verdict, f"{seconds * 1e6:.1f}", gain, kernel), flush=True)
+    versions = {"fp8_fx": __version__, "torch": torch.__version__}
+    return {"device": name, "versions": versions, "layer": [size, size], "rows": rows}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="fp8-fx", description="Run PyTorch models in FP8.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    checking = commands.add_parser("check", help="is each scheme right and fast on this machine?")
+    checking.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    file = parser.parse_args(arguments).json
+    if file and (file.is_dir() or not file.parent.is_dir()):  # Say so before minutes of work.
+        parser.error(f"cannot write {file}: it must be a file in a folder that exists")
+    results = check(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    if file:
+        file.write_text(json.dumps(results, indent=1) + "\n")
+    if wrong := sorted({row["scheme"] for row in results["rows"] if not row["right"]}):
+        sys.exit(f"fp8-fx: these schemes differ from the reference: {', '.join(wrong)}")

@@ -1,0 +1,135 @@
+"""Candidates that leave the product to cuBLAS or hipBLAS."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_fx.compat.tensors import scaled_mm
+from fp8_fx.formats.format import Quantized
+from fp8_fx.formats.fp8 import FP8
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.config import quantizer_config
+from fp8_fx.kernels.devices import GPU
+from fp8_fx.kernels.launch import Launcher, Pointer, Quantizer
+from fp8_fx.kernels.linear import fp8_dequantize
+from fp8_fx.kernels.problem import Operands, Problem, Runner
+
+
+class Dequantized(Launcher):
+    """For weight-only schemes: write each weight out in the input's dtype, then multiply."""
+
+    kernel = fp8_dequantize
+
+    def __init__(self, problem: Problem, gpu: GPU) -> None:
+        config = quantizer_config(problem, gpu, 4, problem.M)
+        self.config = replace(config, ROWS=8, COLUMNS=512)
+        super().__init__(problem, gpu, num_warps=4)
+
+    def __call__(self, operands: Operands) -> list[Tensor]:
+        with torch.autocast(operands.x.device.type, enabled=False):
+            return self._multiply(operands)
+
+    def _multiply(self, operands: Operands) -> list[Tensor]:
+        problem, x = self.problem, operands.x.view(-1, self.problem.K)
+        # The library rounds to the input's dtype, which will do only if nothing else follows.
+        alone = not (problem.activation or problem.gated or problem.residual or problem.experts)
+        alone = alone and {problem.dtype, *problem.biases} <= {x.dtype, None}
+        products = []
+        for weight, bias in zip(operands.weights(problem.format), operands.biases, strict=True):
+            if alone:
+                products.append(torch.nn.functional.linear(x, self._values(x, weight), bias))
+                continue
+            if problem.experts:
+                y = x.new_zeros((len(x), weight.shape[-2]), dtype=torch.float32)
+                for expert, rows in reference.tokens_by_expert(operands.ends, operands.owners):
+                    y[rows] = _in_fp32(x[rows], self._values(x, weight.expert(expert)))
+                bias = None if bias is None else bias[operands.owners]
+            else:
+                y = _in_fp32(x, self._values(x, weight))
+            products.append(y if bias is None else y.add_(bias))
+        outputs = reference.epilogue(products, problem.activation, problem.gated, operands.residual)
+        return [y.to(problem.dtype).view(*operands.x.shape[:-1], -1) for y in outputs]
+
+    def _values(self, x: Tensor, weight: Quantized) -> Tensor:
+        return self.launch(Operands(x).with_weights([weight]))
+
+    def allocate(self, operands: Operands) -> Tensor:
+        return operands.x.new_empty((operands.codes[0].shape[-2], self.problem.K))
+
+    def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
+        N, block_scales = len(made), operands.block_scales
+        return -(-N // self.config.ROWS) * -(-self.problem.K // self.config.COLUMNS), [
+            pointer(operands.codes[0], self.code),
+            pointer(operands.scales[0]),
+            pointer(block_scales[0], self.block_scale) if block_scales else None,
+            pointer(made),
+            N,
+            1 if self.problem.scales_by_row else self.problem.format.block_rows,
+            self.config,
+        ]
+
+
+def _in_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return x.float() @ weight.float().T
+
+
+class ScaledMM:
+    """Quantize, then one `torch._scaled_mm` for each weight."""
+
+    def __init__(self, problem: Problem, gpu: GPU) -> None:
+        self.problem = problem
+        self.quantize = Quantizer(problem, gpu)
+
+    @staticmethod
+    def refusal(problem: Problem, gpu: GPU) -> str | None:
+        """Why the library cannot compute this problem with one rounding, if it cannot."""
+        if gpu.architecture.fnuz:
+            return "this card's library takes only fnuz codes"
+        if not isinstance(problem.format, FP8) or problem.experts:
+            return "it is used only for one matrix with row scales"
+        if problem.activation or problem.gated or problem.residual:
+            return "it has no epilogues"
+        if problem.dtype != torch.bfloat16 or set(problem.biases) - {None, torch.bfloat16}:
+            return "it needs a bf16 output and bias"
+        if any(size % 16 for size in (problem.K, *problem.Ns)):
+            return "it needs sizes that are multiples of 16"
+        return None
+
+    def build(self, operands: Operands) -> list[Any]:
+        return [] if self.problem.prequantized else self.quantize.build(operands)
+
+    def backed_by(self, spare: Runner) -> Runner:
+        """cuBLAS refuses some token counts of a shape whose other counts it accepts."""
+
+        def run(operands: Operands) -> list[Tensor]:
+            try:
+                return self(operands)
+            except RuntimeError as error:
+                if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                    raise
+                warnings.warn("fp8_fx: cuBLAS refused a shape; using Triton for it.", stacklevel=2)
+                return spare(operands)
+
+        return run
+
+    def __call__(self, operands: Operands) -> list[Tensor]:
+        x, codes, scales, biases, x_scale, *_ = self.quantize(operands)
+        assert x_scale is not None
+        rows, row_scales = x.view(-1, x.shape[-1]), x_scale.view(-1, 1)
+        return [
+            scaled_mm(
+                rows,
+                weight.view(x.dtype).T,
+                row_scales,
+                scale.view(1, -1),
+                bias,
+                out_dtype=self.problem.dtype,
+                use_fast_accum=self.problem.setting.fast_accum,
+            ).view(*operands.x.shape[:-1], -1)
+            for weight, scale, bias in zip(codes, scales, biases, strict=True)
+        ]
