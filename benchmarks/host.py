@@ -59,17 +59,26 @@ def dispatch(M: int) -> None:
 
     def ordinary() -> None:
         launcher.builds.clear()
+        launcher.launches.clear()
         op(*arguments)
 
+    def at_new_addresses() -> None:
+        launcher.launches.clear()
+        op(*arguments)
+
+    calls = {
+        "an empty Python op": lambda: empty(*arguments),
+        "ours": lambda: op(*arguments),
+        "at new addresses": at_new_addresses,
+        "by Triton's ordinary launch": ordinary,
+    }
     with stand_in_driver(lambda *_: None):
-        floor, short, slow = (
-            microseconds(each, 2000)
-            for each in (lambda: empty(*arguments), lambda: op(*arguments), ordinary)
-        )
-    print(
-        f"{M} tokens{', TMA' * launcher.tile.tma}: {short:.1f} µs, {short / floor:.1f} times "
-        f"an empty Python op ({floor:.1f} µs); {slow:.1f} µs by Triton's ordinary launch"
+        rounds = [[microseconds(call, 300) for call in calls.values()] for _ in range(5)]
+    times = [min(each) for each in zip(*rounds, strict=True)]
+    cells = (
+        f"{name} {x:.1f} µs ({x / times[0]:.1f}×)" for name, x in zip(calls, times, strict=True)
     )
+    print(f"{M} tokens{', with TMA' * launcher.tile.tma}: {'; '.join(cells)}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from fp8_fx import __version__
 from fp8_fx.api import quantize_, report
-from fp8_fx.compat.tensors import version
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.kernels import reference
 from fp8_fx.kernels.problem import Operands, Problem
@@ -74,7 +73,7 @@ def check(device: torch.device) -> dict[str, Any]:
     inputs = [torch.randn(M, size, **options) for M in token_counts]
     baselines, rows = [_seconds(exact, x) for x in inputs], []
     line = "{:22} {:>6} {:>6} {:>10} {:>8}  {}".format
-    print(f"fp8_fx {version('fp8_fx')}, torch {torch.__version__}, {name}: {size} × {size} layers")
+    print(f"fp8_fx {__version__}, torch {torch.__version__}, {name}: {size} × {size} layers")
     print(line("scheme", "tokens", "right", "µs", "vs bf16", "kernel"))
     for scheme in SCHEMES:
         for x, baseline in zip(inputs, baselines, strict=True):
@@ -82,7 +81,7 @@ def check(device: torch.device) -> dict[str, Any]:
             error, record = _error(layers[0], x), report(layers).layers["0"]
             layers.extend(copy.deepcopy(layers[0]) for _ in range(count - 1))
             seconds = _seconds(layers, x)
-            row = {
+            row: dict[str, Any] = {
                 "scheme": scheme,
                 "runs_as": record.scheme,
                 "tokens": len(x),

@@ -30,6 +30,7 @@ from fp8_fx.compat.graphs import (
 )
 from fp8_fx.compat.inductor import LateTracing
 from fp8_fx.compat.tensors import (
+    allocator,
     is_unwritten,
     mark_unwritten,
     operator_name,
@@ -142,3 +143,10 @@ assert hooks() == before and not {"transformers", "diffusers"} & set(sys.modules
 
 def test_importing_the_package_hooks_nothing():
     subprocess.run([sys.executable, "-c", IMPORT_ALONE], check=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_direct_allocator(device):
+    tensor = allocator(device)((2, 3), (3, 1), torch.bfloat16)
+    assert (tensor.shape, tensor.dtype, tensor.device.type) == ((2, 3), torch.bfloat16, device)
+    assert tensor.is_contiguous() and hasattr(torch._C._dynamo.guards, "_empty_strided_cuda")

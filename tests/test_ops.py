@@ -82,5 +82,5 @@ def test_a_launch_switches_to_its_tensors_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", switch)
     monkeypatch.setitem(ops.choices, ("call", 4, second), Choice("fused", lambda _: current[-1]))
     x = mock.Mock(shape=(3, 32), device=second, is_cuda=True, itemsize=2)
-    x.numel.return_value, x.storage_offset.return_value = 96, 0
+    x.numel.return_value, x.data_ptr.return_value = 96, 0
     assert dispatch.launch("call", x, [], [], []) == 1 and current == [0]

@@ -80,3 +80,15 @@ def written_arguments(name: str) -> frozenset[int | str] | None:
     # Batch and instance norms update their statistics, and their schemas do not say so.
     hides_writes = any("running_mean" in str(schema) for schema in schemas)
     return places if schemas and not hides_writes else None
+
+
+@functools.cache
+def allocator(device_type: str) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """From sizes, strides and a dtype to an empty tensor on the current device of that type.
+
+    It is what Inductor's code calls, and takes less than half the time of `torch.empty`.
+    """
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}", None)  # type: ignore[attr-defined]
+    return direct or (
+        lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2], device=device_type)
+    )

@@ -105,6 +105,7 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
     aligned = all(N * problem.dtype.itemsize % 16 == 0 for N in problem.output_Ns)
     architecture, values = gpu.architecture, stores_values(problem, gpu)
     promotes = loop == "precise" and architecture.short_accumulator
+    pipelines_scales = tile.swizzled or (loop == "blockwise" and architecture.async_mma)
     old_nvidia = gpu.capability >= 80 and not gpu.has_fp8
     quantizer = replace(
         quantizer_config(problem, gpu, tile.num_warps, programs),
@@ -141,7 +142,7 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
         unit_scaled_mma=architecture.prefers_scaled_mma and tile.BLOCK_K >= 128,
         unpacks_pairs=old_nvidia and problem.input_dtype.itemsize == 2,
         waits_for_stores=not gpu.capability and not INTERPRETED,
-        scale_stages=tile.num_stages if loop == "blockwise" and architecture.async_mma else None,
+        scale_stages=tile.num_stages if pipelines_scales else None,
         prefetch=tile.prefetch,
         swizzled=tile.swizzled,
         gain=gain,

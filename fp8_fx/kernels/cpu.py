@@ -14,10 +14,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fp8_fx.compat.tensors import allocator
 from fp8_fx.formats.format import Format
 from fp8_fx.kernels import reference
 from fp8_fx.kernels.cache import cache_folder, store_file
-from fp8_fx.kernels.problem import MAX_SIBLINGS, Norm, Operands, Problem
+from fp8_fx.kernels.problem import MAX_SIBLINGS, Norm, Operands, Problem, output_layouts
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 # Contracting a product and a sum would change how inputs round.
@@ -29,10 +30,11 @@ FLAGS = (
     "-ffp-contract=off",
     "-fno-trapping-math",
 )
-FEW_TOKENS = 16  # With more, the library's matrix product is faster.
+FEW_TOKENS = 64  # With more, the library's matrix product is faster.
 _PIECE = 2**19  # weights that are decoded at a time: 2 MB, which stay in the caches
 _DTYPES = {None: 0, torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
+_empty = allocator("cpu")
 _CALL = struct.Struct(f"3q{5 + 5 * MAX_SIBLINGS}P")
 
 
@@ -100,14 +102,14 @@ class Dense:
         ]
         floats = problem.setting.scale_ub or math.inf, norm.eps, norm.offset
         self.fixed = struct.pack(f"{len(whole_numbers)}q3d", *whole_numbers, *floats)
+        self.layouts = functools.lru_cache(1024)(functools.partial(output_layouts, problem))
         self.few = not problem.prequantized and problem.M <= FEW_TOKENS
         self.static = problem.setting.has_tensor_scale and not problem.prequantized
 
     def __call__(self, operands: Operands) -> list[Tensor]:
         problem, x = self.problem, operands.x
-        *leading, width = x.shape
-        M, weight = x.numel() // width, operands.norm_weight
-        outputs = [x.new_empty((*leading, N), dtype=problem.dtype) for N in self.Ns]
+        M, weight = x.numel() // x.shape[-1], operands.norm_weight
+        outputs = [_empty(*layout) for layout in self.layouts(x.shape)]
         layers = [0] * (5 * MAX_SIBLINGS)
         for index, codes in enumerate(operands.codes):
             layers[5 * index : 5 * index + 5] = (

@@ -2,10 +2,12 @@
 
 Triton's ordinary launch inspects every argument to find the build, which takes longer than a
 kernel for few tokens runs. So a launcher keeps each build, and from then on hands it addresses.
+Weights stay where they are and the allocator reuses memory, so it keeps lists of arguments too.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,17 +17,19 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fp8_fx.compat.tensors import allocator
 from fp8_fx.formats.format import E4M3
 from fp8_fx.kernels.config import config_for, quantizer_config
 from fp8_fx.kernels.counters import counters_for
 from fp8_fx.kernels.devices import GPU
 from fp8_fx.kernels.linear import fp8_linear, fp8_quantize
-from fp8_fx.kernels.problem import MAX_SIBLINGS, Operands, Problem
+from fp8_fx.kernels.problem import MAX_SIBLINGS, Operands, Problem, output_layouts
 from fp8_fx.kernels.tiles import Tile, count_tiles
 
 VERSION = triton.__version__
 # Triton reports a failed compiler pass or module load as a RuntimeError.
 BUILD_ERRORS = (triton.TritonError, RuntimeError)
+_MOST_LAUNCHES = 4096
 # From a tensor, the dtype to read it as and an offset in bytes, to what a kernel gets for it.
 Pointer = Callable[..., Any]
 
@@ -40,18 +44,22 @@ class _Address(NamedTuple):
         return self.address
 
 
+def _is_profiled() -> bool:
+    """Whether a hook wants to hear of launches. Unset, one is None or an empty chain."""
+    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def _address(tensor: Tensor, dtype: torch.dtype | None = None, offset: int = 0) -> int:
+    return tensor.data_ptr() + offset
+
+
 def _typed(tensor: Tensor, dtype: torch.dtype | None = None, offset: int = 0) -> Tensor:
     return tensor if dtype is None else (tensor[offset:] if offset else tensor).view(dtype)
 
 
-@functools.lru_cache(4096)  # Weights stay where they are, and the allocator reuses addresses.
-def _descriptor_at(address: int, dtype: torch.dtype, *sizes: int) -> TensorDescriptor:
-    return _descriptor(_Address(address, dtype), dtype, *sizes)
-
-
 def _descriptor(base: Any, dtype: torch.dtype, height: int, width: int, *tile: int) -> Any:
-    if type(base) is int:
-        return _descriptor_at(base, dtype, height, width, *tile)
+    base = _Address(base, dtype) if type(base) is int else base
     return TensorDescriptor(base, [height, width], [width, 1], list(tile))
 
 
@@ -64,7 +72,8 @@ class Launcher:
     def __init__(self, problem: Problem, gpu: GPU, **options: int) -> None:
         self.problem, self.gpu = problem, gpu
         self.options = options | ({"launch_pdl": True} if self.config.dependent_launch else {})
-        self.builds: dict[Any, Any] = {}
+        self.builds: dict[Any, Any] = {}  # by the alignment of each pointer
+        self.launches: dict[Any, Any] = {}  # by sizes and addresses
         # Triton refuses e4m3 pointers on GPUs whose FP8 is another format or absent.
         refused = E4M3.dtype if gpu.architecture.fnuz or not gpu.has_fp8 else None
         elements = (problem.format.code, problem.format.block_scale or E4M3)
@@ -72,34 +81,51 @@ class Launcher:
             torch.uint8 if x.dtype == refused else x.dtype for x in elements
         )
 
-    def allocate(self, operands: Operands) -> Any:
-        """The tensors that a launch writes."""
+    def allocate(self, operands: Operands) -> tuple[Any, Sequence[Any]]:
+        """All sizes that the problem leaves open, and the tensors that a launch writes."""
         raise NotImplementedError
 
     def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
         """The number of programs, and the kernel's arguments."""
         raise NotImplementedError
 
-    def launch(self, operands: Operands) -> Any:
-        made, misalignments = self.allocate(operands), []
-
-        def address(tensor: Tensor, dtype: Any = None, offset: int = 0) -> int:
-            start = tensor.data_ptr()
-            misalignments.append(start & 15)
-            return start + offset
-
-        programs, arguments = self.arguments(operands, made, address)
-        # The problem fixes all else that Triton makes a build depend on.
-        key = (bytes(misalignments), operands.owners is None)
-        build = self.builds.get(key)
-        if build is not None:
+    def launch(self, operands: Operands) -> Sequence[Any]:
+        made = sizes, written = self.allocate(operands)
+        x, codes, scales, biases, x_scale, residual, block_scales, *rest = operands
+        tensors = (x, *codes, *scales, *biases, x_scale, residual, *block_scales, *rest, *written)
+        samples = None if rest[-2] is None else rest[-2].shape[0]
+        key: Any = (sizes, samples, *[0 if each is None else each.data_ptr() for each in tensors])
+        known = self.launches.get(key)
+        if known is None:
+            # The problem fixes all else that Triton makes a build depend on.
+            alignments = (operands.owners is None, *[each % 16 for each in key[2:]])
+            if self.builds.get(alignments) is None:
+                programs, arguments = self.arguments(operands, made, _typed)
+                options = {"grid": (programs,), "warmup": False, **self.options}
+                self.builds[alignments] = self.kernel.run(*arguments, **options)
+                return written
+            if len(self.launches) >= _MOST_LAUNCHES:
+                self.launches.clear()
+            known = self.builds[alignments], *self.arguments(operands, made, _address)
+            self.launches[key] = known
+        build, programs, arguments = known
+        if _is_profiled():
             build[programs, 1, 1](*arguments)
-            return made
-        _, arguments = self.arguments(operands, made, _typed)
-        self.builds[key] = self.kernel.run(
-            *arguments, grid=(programs,), warmup=False, **self.options
-        )
-        return made
+        else:
+            stream = triton.runtime.driver.active.get_current_stream(x.get_device())
+            build.run(
+                programs,
+                1,
+                1,
+                stream,
+                build.function,
+                build.packed_metadata,
+                None,
+                None,
+                None,
+                *arguments,
+            )
+        return written
 
     def build(self, operands: Operands) -> list[Any]:
         """Compile without launching. `operands` may be on the meta device."""
@@ -129,19 +155,25 @@ class Quantizer(Launcher):
         super().__init__(problem, gpu, num_warps=num_warps)
 
     def __call__(self, operands: Operands) -> Operands:
-        return operands if self.problem.prequantized else self.launch(operands)
+        return (
+            operands if self.problem.prequantized else self.joined(operands, self.launch(operands))
+        )
 
-    def allocate(self, operands: Operands) -> Operands:
+    def joined(self, operands: Operands, written: Sequence[Any]) -> Operands:
+        return operands._replace(x=written[0], x_scale=written[1], x_block_scales=written[2])
+
+    def allocate(self, operands: Operands) -> tuple[int, Sequence[Any]]:
         format, x = self.problem.setting.input_format, operands.x
         assert format is not None
-        return operands.with_input(format.empty(x.shape if x.ndim > 1 else (1, *x.shape), x.device))
+        quantized = format.empty(x.shape if x.ndim > 1 else (1, *x.shape), x.device)
+        return x.numel() // self.problem.K, quantized[1:4]
 
     def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
-        M, block_scales = operands.x.numel() // self.problem.K, made.x_block_scales
+        M, (codes, scales, block_scales) = made
         return -(-M // self.config.ROWS), [
             pointer(operands.x),
-            pointer(made.x, self.code),
-            pointer(made.x_scale),
+            pointer(codes, self.code),
+            pointer(scales),
             None if block_scales is None else pointer(block_scales, self.block_scale),
             None if operands.x_scale is None else pointer(operands.x_scale),
             M,
@@ -181,10 +213,13 @@ class Fused(Launcher):
         self.plan = functools.lru_cache(1024)(self._plan)
 
     def __call__(self, operands: Operands) -> list[Tensor]:
-        return self.launch(operands)[0]
+        return self.launch(operands)[2:]  # type: ignore[return-value]
 
-    def _plan(self, M: int, experts: int | None) -> _Plan:
-        config, K = self.config, self.problem.K
+    def _plan(
+        self, shape: torch.Size, device: torch.device, experts: int | None
+    ) -> tuple[Any, ...]:
+        """For an input of `shape`, with what it takes to allocate scratch and the outputs."""
+        config, K, M = self.config, self.problem.K, math.prod(shape[:-1])
         rows = -(-M // config.BLOCK_M)
         if experts:  # Each expert with tokens may end in a partly filled tile.
             rows = min(rows + experts - 1, M) if config.grouped else M
@@ -198,19 +233,22 @@ class Fused(Launcher):
         )
         offsets: Any = tuple(itertools.accumulate(-(-size // 256) * 256 for size in sizes))
         programs = min(works, self.gpu.processors) if config.persistent else works
-        return _Plan(M, programs, experts, offsets)
+        scratch = ((offsets[3],), (1,), torch.uint8) if offsets[3] else None
+        plan, outputs = _Plan(M, programs, experts, offsets), output_layouts(self.problem, shape)
+        return plan, device, allocator(device.type), scratch, outputs
 
-    def allocate(self, operands: Operands) -> tuple[list[Tensor], Any, Any, _Plan]:
-        x, dtype = operands.x, self.problem.dtype
-        *leading, width = x.shape
+    def allocate(self, operands: Operands) -> tuple[_Plan, list[Any]]:
+        """Scratch, counters, and then the outputs."""
+        x = operands.x
         experts = operands.codes[0].shape[0] if self.problem.experts else None
-        plan = self.plan(x.numel() // width, experts)
-        outputs = [x.new_empty((*leading, N), dtype=dtype) for N in self.Ns]
-        scratch = x.new_empty(plan.offsets[3], dtype=torch.uint8) if plan.offsets[3] else None
-        return outputs, scratch, counters_for(x.device) if self.cooperates else None, plan
+        plan, device, empty, scratch, outputs = self.plan(x.shape, x.device, experts)
+        written = [scratch and empty(*scratch), counters_for(device) if self.cooperates else None]
+        for layout in outputs:
+            written.append(empty(*layout))
+        return plan, written
 
     def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
-        outputs, scratch, counters, (M, programs, experts, offsets) = made
+        (M, programs, experts, offsets), (scratch, counters, *outputs) = made
         x, codes, scales, biases, x_scale, residual, block_scales, x_blocks, ends, owners, *_ = (
             operands
         )
@@ -287,7 +325,9 @@ class Split:
     def build(self, operands: Operands) -> list[Any]:
         if self.quantize.problem.prequantized:
             return self.multiply.build(self._arranged(operands))
-        quantized = self._arranged(self.quantize.allocate(operands))
+        quantized = self._arranged(
+            self.quantize.joined(operands, self.quantize.allocate(operands)[1])
+        )
         return self.quantize.build(operands) + self.multiply.build(quantized)
 
     def _arranged(self, operands: Operands) -> Operands:

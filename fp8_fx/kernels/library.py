@@ -54,18 +54,19 @@ class Dequantized(Launcher):
         return [y.to(problem.dtype).view(*operands.x.shape[:-1], -1) for y in outputs]
 
     def _values(self, x: Tensor, weight: Quantized) -> Tensor:
-        return self.launch(Operands(x).with_weights([weight]))
+        return self.launch(Operands(x).with_weights([weight]))[0]
 
-    def allocate(self, operands: Operands) -> Tensor:
-        return operands.x.new_empty((operands.codes[0].shape[-2], self.problem.K))
+    def allocate(self, operands: Operands) -> tuple[int, list[Tensor]]:
+        N = operands.codes[0].shape[-2]
+        return N, [operands.x.new_empty((N, self.problem.K))]
 
     def arguments(self, operands: Operands, made: Any, pointer: Pointer) -> tuple[int, list[Any]]:
-        N, block_scales = len(made), operands.block_scales
+        (N, (values,)), block_scales = made, operands.block_scales
         return -(-N // self.config.ROWS) * -(-self.problem.K // self.config.COLUMNS), [
             pointer(operands.codes[0], self.code),
             pointer(operands.scales[0]),
             pointer(block_scales[0], self.block_scale) if block_scales else None,
-            pointer(made),
+            pointer(values),
             N,
             1 if self.problem.scales_by_row else self.problem.format.block_rows,
             self.config,

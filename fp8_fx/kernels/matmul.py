@@ -101,10 +101,9 @@ def _load_swizzled(
 ) -> tl.tensor:
     """One step's block scales, from pieces of 128 rows × 4 blocks that are 512 bytes each."""
     SPAN: tl.constexpr = 4 * CFG.format.block_size
-    down = first // 128 + tl.arange(0, ROWS // 128)[:, None, None, None]
-    across = start // SPAN + tl.arange(0, CFG.BLOCK_K // SPAN)[None, :, None, None]
-    inside = tl.arange(0, 32)[None, None, :, None] * 16 + tl.arange(0, 16)[None, None, None, :]
-    pieces = tl.load(scales + (down * (CFG.K // SPAN) + across) * 512 + inside)
+    down = first // 128 + tl.arange(0, ROWS // 128)[:, None]
+    across = tl.arange(0, CFG.BLOCK_K // SPAN * 512)[None, :]
+    pieces = tl.load(scales + (down * (CFG.K // SPAN) + start // SPAN) * 512 + across)
     pieces = tl.reshape(pieces, [ROWS // 128, CFG.BLOCK_K // SPAN, 32, 4, 4])
     return tl.reshape(
         tl.permute(pieces, [0, 3, 2, 1, 4]), [ROWS, CFG.BLOCK_K // CFG.format.block_size]
@@ -223,7 +222,7 @@ def multiply_tile(
         if CFG.transposes_scales:
             mine = row + tl.arange(0, BLOCK_M)
             first = tokens.block_scales + (start // BLOCK_SIZE).to(tl.int64) * routing.M
-            scales = tl.load(first + mine, (mine < end) & (start < CFG.K), 0.0)[:, None]
+            scales = tl.load(first + mine, mine < tl.where(start < CFG.K, end, 0), 0.0)[:, None]
         elif CFG.swizzled:
             scales = _load_swizzled(tokens.block_scales, row, start, BLOCK_M, CFG)
         elif tokens.block_scales is not None:

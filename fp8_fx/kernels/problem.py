@@ -3,9 +3,10 @@
 An input of [M, K] meets up to three weights of [N, K]: M tokens, K inputs and N output channels.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -110,3 +111,11 @@ class Operands(NamedTuple):
 
 
 Runner = Callable[[Operands], list[Tensor]]
+
+
+def output_layouts(problem: Problem, input_shape: Sequence[int]) -> list[tuple[Any, ...]]:
+    """The sizes, strides and dtype of each output."""
+    shapes = [(*input_shape[:-1], N) for N in problem.output_Ns]
+    return [
+        (x, tuple(math.prod(x[at + 1 :]) for at in range(len(x))), problem.dtype) for x in shapes
+    ]

@@ -219,6 +219,12 @@ def _fit(tile: Tile, problem: Problem, gpu: GPU) -> Tile:
     if format.is_microscaled and problem.M > FEW_TOKENS:
         if loop == "microscaled" and any(N % 16 for N in problem.Ns):
             tile = replace(tile, BLOCK_N=64)
+        if loop == "microscaled" and problem.gated and not gpu.architecture.async_mma:
+            tile = replace(
+                tile,
+                BLOCK_K=min(tile.BLOCK_K, 128 * format.code.packing),
+                BLOCK_M=min(tile.BLOCK_M, 64 * format.code.packing),
+            )
         if loop == "dequantized" and problem.gated and not gpu.architecture.dependent_launch:
             tile = replace(tile, BLOCK_M=min(tile.BLOCK_M, 64))  # The input is in registers too.
     aligned = problem.K // format.code.packing % 16 == 0

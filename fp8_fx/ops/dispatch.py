@@ -69,7 +69,7 @@ def launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
     if x.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(call, x, *arguments)
-    if x.storage_offset() * x.itemsize % 16:  # TMA needs an aligned start.
+    if x.data_ptr() % 16:  # TMA needs an aligned start.
         x = x.clone()
     operands = Operands(x, *arguments)
     share = tokens

@@ -3,6 +3,7 @@
 Each function returns None unless the call is of the plainest kind, and then the general code runs.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from fp8_fx.ops.dispatch import describe, launch
 
 _PLAIN = (Tensor, nn.Parameter)
 _SHARED = ("codes", "scale", "block_scales", "input_scale", "setting", "transposed", "launches")
+_shared_of = operator.attrgetter(*_SHARED)
 
 
 def _transpose(weight: Any) -> Tensor | None:
@@ -29,8 +31,7 @@ def _transpose(weight: Any) -> Tensor | None:
     view = make_wrapper(
         type(weight), size, stride, offset, dtype=weight.dtype, device=weight.device
     )
-    for name in _SHARED:
-        setattr(view, name, getattr(weight, name))
+    view.__dict__.update(zip(_SHARED, _shared_of(weight), strict=True))
     return view
 
 

@@ -1,6 +1,7 @@
 """A script, since it needs Triton's compiler and the other tests use its interpreter."""
 
 import torch
+import triton
 from torch.utils._pytree import tree_map
 
 from benchmarks.cases import ADA, BF16, GROUPED, Case, using
@@ -17,8 +18,9 @@ CASES = [
 
 
 def plain(argument):
-    if type(argument).__name__ == "LazyDict":
-        return argument.data
+    """Hooks that nothing listens to, and their metadata, are as good as None."""
+    if type(argument).__name__ in ("LazyDict", "HookChain"):
+        return None
     return argument.data_ptr() if torch.is_tensor(argument) else argument
 
 
@@ -27,10 +29,17 @@ def check(launcher, operands, notes):
     launcher.allocate = lambda _: made  # So that both launches get the same addresses.
     run, ordinary = launcher.kernel.run, []
     launcher.kernel.run = lambda *args, **kwargs: ordinary.append(1) or run(*args, **kwargs)
-    for _ in range(2):
+    for _ in range(3):
         launcher(operands)
-    assert len(ordinary) == 1 and len(notes) == 2
-    assert tree_map(plain, notes.pop()) == tree_map(plain, notes.pop())
+    assert len(ordinary) == 1 and len(notes) == 3
+    assert (
+        tree_map(plain, notes.pop()) == tree_map(plain, notes.pop()) == tree_map(plain, notes.pop())
+    )
+    heard = []
+    triton.knobs.runtime.launch_enter_hook.add(heard.append)
+    launcher(operands)
+    assert triton.knobs.runtime.launch_enter_hook in notes.pop()
+    triton.knobs.runtime.launch_enter_hook.remove(heard.append)
     # A pointer that is aligned differently needs another build.
     scale = operands.scales[0]
     shifted = scale.new_empty(scale.numel() + 1)[1:].view_as(scale)

@@ -26,7 +26,7 @@ BUILDS = pytest.mark.parametrize(
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_both_paths_match_the_reference(case, flags, monkeypatch):
     monkeypatch.setattr(cpu, "_PIECE", 1)  # Several pieces, even for a small weight.
-    for M in (1, 32):
+    for M in (1, 128):
         problem = dataclasses.replace(case.problem, M=M)
         assert mismatch(problem, case.size, CPU, cpu.runner(problem, flags)) is None
 

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from benchmarks.cases import BF16, F32, GPUS, Case
+from benchmarks.cases import BF16, F32, GPUS, GROUPED, Case, using
 from fp8_fx import ops
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import SCHEMES, Setting

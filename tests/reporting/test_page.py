@@ -142,7 +142,7 @@ def test_saving_and_plain_data(llama, tmp_path):
     data = llama.to_dict()
     assert json.loads(json.dumps(data)) == data
     layer = data["layers"]["model.layers.1.mlp.gate_proj"]
-    assert (layer["shape"], layer["fused"]) == ([96, 64], ["silu", "gate"])
+    assert (layer["shape"], layer["fused"]) == ([96, 64], ["silu", "gate", "rms_prenorm"])
     assert layer["snr"] == llama.layers[layer["name"]].snr
     assert data["totals"]["rewritten"] == 14 and "fp8_fx" in data["graphs"][0]["after"]
 
