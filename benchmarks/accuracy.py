@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 import fp8_fx
 from fp8_fx.accuracy.outputs import mean_kl
+from fp8_fx.formats.schemes import SCHEMES
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXTS = Path("/usr/share/common-licenses")
@@ -35,6 +37,7 @@ METHODS = {
     "`weight_only`": Method("weight_only"),
     "`nvfp4`": Method("nvfp4"),
     "`nvfp4`, calibrated": Method("nvfp4", calibrated=True),
+    **{f"`{name}`": Method(name) for name in SCHEMES if name.startswith(("int8", "mx"))},
 }
 
 
@@ -77,11 +80,13 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--test-text", type=Path, default=TEST_TEXT)
     parser.add_argument("--calibration-text", type=Path, default=CALIBRATION_TEXT)
+    parser.add_argument("--rows", default="", help="a regular expression for their labels")
     arguments = parser.parse_args()
-    cells: dict[str, list[str]] = {label: [] for label in METHODS}
+    methods = {label: each for label, each in METHODS.items() if re.search(arguments.rows, label)}
+    cells: dict[str, list[str]] = {label: [] for label in methods}
     for name in arguments.models:
         bench = Bench(name, arguments.test_text, arguments.calibration_text)
-        for label, method in METHODS.items():
+        for label, method in methods.items():
             cells[label].append(f"{bench.kl(bench.quantized(method)):.4f}")
             print(name, label, cells[label][-1], file=sys.stderr, flush=True)
 

@@ -102,7 +102,11 @@ def build(case: Case, gpu: GPU, every: bool) -> dict[str, list[dict[str, Any]]]:
 
 
 def cases_for(gpu: GPU, pattern: str) -> list[Case]:
-    runs = [case for case in BUILDS if gpu.has_fp8 or case.problem.weight_only]
+    runs = [
+        case
+        for case in BUILDS
+        if gpu.has_fp8 or case.problem.weight_only or case.problem.format.tensor_cores == "int8"
+    ]
     named = [case for case in runs if re.fullmatch(pattern, case.name)]
     return [
         x

@@ -73,6 +73,16 @@ def _e4m3(values):
     return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
 
 
+def _e2m1(values):
+    grid = values.new_tensor([0, 1, 2, 4, 0.5, 1.5, 3, 6])  # Even codes first, to win ties.
+    return grid[(values.abs().clamp(max=6)[..., None] - grid).abs().argmin(-1)] * values.sign()
+
+
+def rotation(size):
+    four = (torch.ones(4, 4) - 2 * torch.eye(4).flip(1)).double() / 2
+    return torch.ones(1, 1).double() if size == 1 else torch.kron(four, rotation(size // 4))
+
+
 def _scale(amax, limit=448):
     return (amax.clamp(min=2.0**-117 * limit / 448).double() / limit).float()
 
@@ -87,14 +97,22 @@ def rounded(values, scheme="rowwise", height=1, static=None, ue8m0=False):
         scale = _scale(largest, 2688) if static is None else static
         groups = (values * (1 / scale)).unflatten(-1, (-1, 16))
         blocks = _e4m3(groups.abs().amax(-1, keepdim=True) * (1 / 6))
-        grid = values.new_tensor([0, 1, 2, 4, 0.5, 1.5, 3, 6])  # Even codes first, to win ties.
-        wanted = (groups.abs() * (1 / blocks)).nan_to_num(0, 0).clamp(max=6)
-        codes = grid[(wanted[..., None] - grid).abs().argmin(-1)] * groups.sign()
+        codes = _e2m1((groups * (1 / blocks)).nan_to_num(0, 0, 0))
         return (codes * blocks).flatten(-2).double() * scale.double()
-    if scheme.startswith("mxfp8"):
-        groups = values.unflatten(-1, (-1, 32))
-        scale = _scale(groups.abs().amax(-1, keepdim=True)).double().log2().ceil().exp2()
-        return (_e4m3((groups / scale).float()) * scale).flatten(-2)
+    if scheme.startswith("mx"):
+        groups, four = values.unflatten(-1, (-1, 32)), "fp4" in scheme
+        scale = _scale(groups.abs().amax(-1, keepdim=True), 6 if four else 448)
+        scale = scale.double().log2().ceil().exp2()
+        return ((_e2m1 if four else _e4m3)((groups / scale).float()) * scale).flatten(-2)
+    if scheme.startswith("int8"):
+        groups = [
+            size for size in (256, 64, 16) if scheme == "int8" and values.shape[-1] % size == 0
+        ]
+        matrix = rotation(max(groups, default=1)).to(values.device)
+        rotated = (values.double().unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
+        scale = _scale(rotated.abs().amax(-1, keepdim=True), 127)
+        codes = (rotated * (1 / scale)).float().round().double()
+        return (codes.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2) * scale
     if scheme.startswith("blockwise"):
         rows = values.reshape(-1, values.shape[-1]).split(height)
         amax = [[b.abs().max().expand_as(b) for b in row.split(128, 1)] for row in rows]

@@ -68,6 +68,8 @@ def correct():
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
 
     def widened(operand):
+        if operand.dtype.scalar.is_int():
+            return operand
         values = recode(operand.data, operand.dtype.scalar, tl.float32).view(np.float32)
         return interpreter.TensorHandle(values, tl.float32)
 

@@ -7,6 +7,7 @@ import torch
 
 from fp8_fx.formats.blockwise import BLOCKWISE_INPUT, BLOCKWISE_WEIGHT
 from fp8_fx.formats.fp8 import ROWWISE
+from fp8_fx.formats.int8 import INT8, ROTATED_INT8
 from fp8_fx.formats.mx import E8M0, MXFP8
 from fp8_fx.formats.nvfp4 import E2M1, NVFP4
 from fp8_fx.formats.schemes import SCHEMES, Scheme
@@ -24,6 +25,8 @@ from fp8_fx.formats.schemes import SCHEMES, Scheme
         (NVFP4, {"per_tensor": False}),
         (NVFP4, {"block_size": 32}),
         (MXFP8, {"block_rows": 2}),
+        (MXFP8, {"code": INT8}),
+        (ROTATED_INT8, {"per_tensor": True}),
     ],
 )
 def test_an_impossible_format_is_refused(format, changes):

@@ -17,7 +17,7 @@ from fp8_fx.passes import nodes
 from fp8_fx.passes.linears import WeightPlan
 from fp8_fx.passes.match import Match, Refusal, Survey
 from fp8_fx.passes.pipeline import Rewritten
-from fp8_fx.weights.packing import allocate, misfit, oriented
+from fp8_fx.weights.packing import allocate, caveat, misfit, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
 
@@ -47,9 +47,11 @@ def decide(
         elif places[0].path is None and not isinstance(weight, nn.Parameter):
             why = "the weight is not a parameter or a buffer of the compiled model"
             decision = decision._replace(setting=None, reason=Reason(why, "Register it as one."))
-        elif decision.setting and not gpu_of(shard.device).architecture.has_triton_mma:
-            why = f"{gpu_of(shard.device).name} is too old for FP8 weights to be any faster"
-            reason = Reason(why, "To halve their memory all the same, call fp8_fx.quantize_.")
+        elif decision.setting and not gpu_of(shard.device).gains_from(decision.setting):
+            why = f"{gpu_of(shard.device).name} is too old for this scheme to be any faster"
+            reason = Reason(
+                why, "Use the scheme 'int8'. To save only memory, call fp8_fx.quantize_."
+            )
             decision = decision._replace(setting=None, reason=reason)
         if decision.setting and position in uses.refusals:
             reason = uses.refusals[position].reason
@@ -106,6 +108,7 @@ def describe(
         weight, (key, setting, reason, _) = local(weights[position]), decisions[position]
         matches = uses.matches.get(position, [])
         shape = oriented(weight.shape, bool(matches) and matches[0].window.transposed)
+        reason = reason or (caveat(setting, shape[-1], weight.device) if setting else None)
         before = weight.numel() * weight.itemsize
         facts = {
             "shape": shape,

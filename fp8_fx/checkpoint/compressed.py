@@ -1,6 +1,5 @@
 """Quantized weights as compressed-tensors stores them."""
 
-import dataclasses
 import json
 import re
 from collections import defaultdict
@@ -18,6 +17,7 @@ from fp8_fx.checkpoint.producers import (
 )
 from fp8_fx.checkpoint.stored import PACKED, beside, compact, invert
 from fp8_fx.formats.format import Quantized
+from fp8_fx.formats.int8 import PLAIN_INT8, ROTATED_INT8
 from fp8_fx.formats.schemes import Setting
 
 
@@ -42,6 +42,8 @@ class Compressed:
         group = _group(list(parts.values()), setting)
         self._targets[json.dumps(group), setting] += targets
         encoding = group_encoding(group)
+        if encoding.format == ROTATED_INT8:
+            self.notes["refuse these rotated layers, and read them with rotate off"].append(layer)
         if encoding.setting.scheme != setting.scheme:
             self.notes["run these weight-only, as NVFP4 without calibration"].append(layer)
         for name, part in parts.items():
@@ -72,7 +74,7 @@ class Compressed:
                 "targets": list(dict.fromkeys(targets)),
                 **json.loads(group),
             }
-            settings[f"group_{index}"] = dataclasses.asdict(setting)
+            settings[f"group_{index}"] = setting.as_dict()
         formats = {group["format"] for group in groups.values()}
         return {
             "quant_method": "compressed-tensors",
@@ -96,6 +98,8 @@ def _is_uniform(scale: Tensor) -> bool:
 
 def _group(parts: Sequence[Quantized], setting: Setting) -> dict[str, Any]:
     format, static = setting.weight_format, parts[0].input_scale is not None
+    if format == ROTATED_INT8 and format.rotation(parts[0].shape[-1]) == 1:
+        format = PLAIN_INT8
     weights = tensor_arguments(format) | {"dynamic": False}
     if format.block_rows > 1 and any(x.shape[-2] > 1 and x.is_by_row for x in parts):
         weights["block_structure"] = [1, format.block_size]
@@ -107,7 +111,7 @@ def _group(parts: Sequence[Quantized], setting: Setting) -> dict[str, Any]:
     if setting.input_format and (static or not scaled_twice):
         dynamic = "local" if scaled_twice else not static
         inputs = tensor_arguments(format, is_input=True) | {"dynamic": dynamic}
-    name = "float-quantized" if inputs else "naive-quantized"
+    name = f"{weights['type']}-quantized" if inputs else "naive-quantized"
     if format.is_microscaled:
         packed = "-pack" if format.code.packing > 1 else ""
         name = f"{'nv' if format.per_tensor else 'mx'}fp{weights['num_bits']}{packed}-quantized"

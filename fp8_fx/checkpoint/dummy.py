@@ -81,7 +81,7 @@ def _entry(
 
 def _uniform(shape: tuple[int, ...], dtype: torch.dtype, bound: float) -> Tensor:
     values = torch.empty(shape, dtype=torch.float32, device="cpu")
-    return values.uniform_(-bound if dtype.is_floating_point else 0, bound).to(dtype)
+    return values.uniform_(-bound if dtype.is_signed else 0, bound).to(dtype)
 
 
 def _constant(shape: tuple[int, ...], dtype: torch.dtype, value: float) -> Tensor:

@@ -53,6 +53,7 @@ def plan_load(
 ) -> LoadPlan:
     """With `dummy`, the model initializes whatever `entries` lack."""
     model, places = catalog.modules[""], names.places_of(catalog)
+    entries = quant.adapt(entries) if quant else entries
     absent = {
         join(path, "bias"): Place(path, path, "bias")
         for path, module in catalog.modules.items()
@@ -169,7 +170,7 @@ class _Planner:
         groups = [[self._stored(each, place, tensor) for each in group] for group in source.groups]
         transposed = self.catalog.is_linear(place) and is_transposed(module)
         weight = Weight(groups, source.per_expert, local_indices(tensor), transposed)
-        if transposed and weight.encoding and not (self.quant and self.quant.ours):
+        if transposed and weight.encoding and not (self.quant and self.quant.oriented):
             raise ValueError(
                 f"{source.entries[0]} is quantized, and the model keeps it as [inputs, outputs]. "
                 "The format does not say which way such codes lie."

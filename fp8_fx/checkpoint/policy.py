@@ -1,7 +1,5 @@
 """Which setting each layer gets: the user's where they ask for one, and else the checkpoint's."""
 
-import dataclasses
-
 from torch import Tensor
 
 from fp8_fx.compat.sharding import local
@@ -44,7 +42,7 @@ class Policy:
         model, entries = self.catalog.modules[""], dict[str, object]({"*": None})
         for place, weight in Catalog({"": model}).linears():
             setting = getattr(local(weight), "setting", None)
-            entries[place.layer] = setting and dataclasses.asdict(setting)
+            entries[place.layer] = setting and setting.as_dict()
         attach(model, entries)
         # The names in an enclosing model's recipe mean nothing in this one's terms.
         request = {} if self.prefix else self.entries

@@ -51,7 +51,7 @@ def from_pretrained(
         named = catalog.attach(model.eval(), recipe)
         if dummy:
             entries = random_entries(named, quant)
-            quant = quant and dataclasses.replace(quant, ours=True)
+            quant = quant and dataclasses.replace(quant, ours=True, oriented=True)
         fill(model, entries, quant, weight_only, dummy, device)
     return model
 

@@ -1,6 +1,7 @@
 """What each producer's config says about the tensors beside it."""
 
 import fnmatch
+import functools
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from fp8_fx.checkpoint import files
 from fp8_fx.formats.blockwise import BLOCKWISE_WEIGHT
 from fp8_fx.formats.format import Format
+from fp8_fx.formats.int8 import PLAIN_INT8, ROTATED_INT8
 from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.model.recipe import Recipe
@@ -45,6 +47,10 @@ class QuantConfig:
     targets: Mapping[str, Encoding]
     ignored: Sequence[str] = ()
     ours: bool = False
+    # Whether the file says which way the codes of an [inputs, outputs] weight lie: outputs first.
+    oriented: bool = False
+    # Brings entries to the names and shapes that `targets` describe.
+    adapt: Callable[[Mapping[str, files.Entry]], Mapping[str, files.Entry]] = dict
     # What inverted scales were before rounding, by tensor name.
     exact: Mapping[str, list[float]] = field(default_factory=dict)
 
@@ -171,6 +177,28 @@ def _fbgemm(config: Config) -> QuantConfig:
     return _everywhere(Encoding(setting, _SCALE, per_row=True), config, "modules_to_not_convert")
 
 
+def _gpt_oss(config: Config) -> QuantConfig:
+    """Only its experts are quantized, and their inputs are not."""
+
+    def adapt(entries: Mapping[str, files.Entry]) -> dict[str, files.Entry]:
+        """`name_blocks` is [experts, outputs, blocks, 16]: the codes of `name`, block by block."""
+        adapted = dict(entries)
+        for key, entry in entries.items():
+            if key.endswith("_proj_blocks"):
+                if len(entry.shape) != 4 or entry.shape[-1] != 16:
+                    raise ValueError(f"{entry} must be [experts, outputs, inputs / 32, 16].")
+                name, shape = key.removesuffix("_blocks"), (*entry.shape[:2], entry.shape[2] * 16)
+                if name in entries:
+                    raise ValueError(f"Both {entry} and {entries[name]} hold {name!r}.")
+                read = functools.partial(lambda whole: whole.read().flatten(2), adapted.pop(key))
+                adapted[name] = files.Entry(name, entry.dtype, shape, read)
+        return adapted
+
+    encoding = Encoding(Setting("mxfp4_weight_only"), block_scales=("scales",), block_shape=(1, 32))
+    targets = {r"re:.*experts\.(gate_up|down)_proj$": encoding}
+    return QuantConfig(targets, oriented=True, adapt=adapt)
+
+
 def _compressed_tensors(config: Config) -> QuantConfig:
     if ours := config.get(OURS):
         _check_version(ours)
@@ -185,40 +213,41 @@ def _compressed_tensors(config: Config) -> QuantConfig:
             if ours:
                 encoding = replace(encoding, setting=_setting(name, ours["settings"][name]))
             targets |= dict.fromkeys(group["targets"], encoding)
-    return QuantConfig(targets, config.get("ignore") or (), bool(ours))
+    return QuantConfig(targets, config.get("ignore") or (), bool(ours), bool(ours))
 
 
 def group_encoding(group: Config) -> Encoding:
     """Read one of compressed-tensors' `config_groups`."""
     weights, inputs = group["weights"], group.get("input_activations")
     _choice(group, "output_activations", [None])
-    formats = {name: each.weights for name, each in SCHEMES.items() if each.inputs}
-    defaults = {"num_bits": 8, "type": "int", "strategy": "tensor"}
+    settings = [Setting(name) for name, each in SCHEMES.items() if each.inputs]
+    settings.append(Setting("int8", rotate=False))
+    defaults, fitting = {"num_bits": 8, "type": "int", "strategy": "tensor"}, settings
     for key in ("num_bits", "type", "strategy", "group_size"):  # Each narrows down the formats.
-        options = {name: tensor_arguments(each).get(key) for name, each in formats.items()}
+        options = {each: tensor_arguments(each.weight_format).get(key) for each in fitting}
         if any(options.values()):
             value = _choice(weights, key, dict.fromkeys(options.values()), defaults.get(key))
-            formats = {name: each for name, each in formats.items() if options[name] == value}
-    (scheme, format), *_ = formats.items()
+            fitting = [each for each in fitting if options[each] == value]
+    stored, format = fitting[0], fitting[0].weight_format
     for side in filter(None, (weights, inputs)):
         _choice(side, "symmetric", [True], True)
     if format == NVFP4:
-        encoding = Encoding(Setting(scheme), ("weight_global_scale",), _SCALE, inverted=True)
+        encoding = Encoding(stored, ("weight_global_scale",), _SCALE, inverted=True)
     elif format.block_size:
         shape = (1, format.block_size)
         shape = _block_shape(weights, "block_structure") if format.block_rows > 1 else shape
-        encoding = Encoding(Setting(scheme), block_scales=_SCALE, block_shape=shape)
+        encoding = Encoding(stored, block_scales=_SCALE, block_shape=shape)
     else:
-        encoding = Encoding(Setting(scheme), _SCALE, per_row=not format.per_tensor)
+        encoding = Encoding(stored, _SCALE, per_row=not format.per_tensor)
     if not inputs:
         return replace(encoding, setting=encoding.setting.weight_only())
     # The input's scales pick the scheme: rowwise and tensorwise take each other's weights.
     usable = {
-        tensor_arguments(each.inputs, is_input=True)["strategy"]: name
-        for name, each in SCHEMES.items()
-        if each.inputs and each.weights.can_hold(format)
+        tensor_arguments(each.weight_format, is_input=True)["strategy"]: each
+        for each in settings
+        if each.weight_format.can_hold(format)
     }
-    setting = Setting(usable[_choice(inputs, "strategy", usable, "tensor")])
+    setting = usable[_choice(inputs, "strategy", usable, "tensor")]
     for key, value in tensor_arguments(format, is_input=True).items():
         if key in ("num_bits", "type", "group_size"):
             _choice(inputs, key, [value], defaults.get(key))
@@ -231,7 +260,9 @@ def group_encoding(group: Config) -> Encoding:
 
 def tensor_arguments(format: Format, is_input: bool = False) -> dict[str, Any]:
     """A format in the words of compressed-tensors."""
-    arguments = {"num_bits": 8 // format.code.packing, "type": "float", "symmetric": True}
+    # No other reader knows the last type, so each refuses the file rather than misread it.
+    kind = {PLAIN_INT8: "int", ROTATED_INT8: "rotated_int"}.get(format, "float")  # type: ignore[call-overload]
+    arguments = {"num_bits": 8 // format.code.packing, "type": kind, "symmetric": True}
     if not format.block_scale:
         by_row = "token" if is_input else "channel"
         return arguments | {"strategy": "tensor" if format.per_tensor else by_row}
@@ -250,4 +281,5 @@ _READERS: dict[str, Callable[[Config], QuantConfig]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm_fp8": _fbgemm,
+    "mxfp4": _gpt_oss,
 }

@@ -68,6 +68,8 @@ class Stored:
             rows, columns = indices
             first = int(columns[0]) // BLOCK * BLOCK
             stop = min(-(-(int(columns[-1]) + 1) // BLOCK) * BLOCK, self.shape[-1])
+            if self.encoding.format.rotation(self.shape[-1]) > 1:  # Undoing it takes whole rows.
+                first, stop = 0, self.shape[-1]
             quantized = self.quantized(expert, rows, torch.arange(first, stop, device="cpu"))
             return take(quantized.dequantize(), 1, columns - first)
         tensor = self.entry.read() if expert is None else self.entry.read()[expert]
@@ -127,8 +129,8 @@ def with_scales(
         raise ValueError(f"{entry} must be a matrix of {dtype} for {encoding.setting.scheme}.")
     stored = Stored(entry, encoding, slices=slices, exact=quant.exact)
     *stack, outputs, inputs = stored.shape
-    if not format.fits(inputs):
-        raise ValueError(f"{entry} must hold a multiple of {format.block_size} inputs.")
+    if needed := format.misfit(inputs):
+        raise ValueError(f"{entry} must hold {needed}.")
     height, width = encoding.block_shape
     by_row = [(*stack, outputs, 1), (*stack, outputs)]
     single = [(), (1,), (1, 1), *((*stack, *each) for each in ((), (1,), (1, 1)) if stack)]

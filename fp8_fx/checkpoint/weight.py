@@ -49,15 +49,19 @@ class Weight:
 
     def keeps_codes(self, setting: Setting) -> bool:
         """Whether the stored codes and scales are a weight of `setting` as they are."""
-        return self.encoding is not None and setting.weight_format.can_hold(self.encoding.format)
+        format = setting.weight_format
+        if self.encoding is None or not format.can_hold(self.encoding.format):
+            return False
+        # A shard must be rotated in the same groups as the whole row, and hold whole ones.
+        group, columns = format.rotation(self.parts[0].shape[-1]), self._stored_indices[-1]
+        return group == format.rotation(len(columns)) and not _cuts(columns // group, group)
 
     def cuts_blocks(self, setting: Setting) -> bool:
         """Whether a block of this rank's inputs would need two of the stored scales."""
         width = setting.weight_format.block_size
         if not (width and self.encoding):
             return False
-        stored = self._stored_indices[-1] // self.encoding.block_shape[1]
-        return not torch.equal(stored[::width].repeat_interleave(width)[: len(stored)], stored)
+        return _cuts(self._stored_indices[-1] // self.encoding.block_shape[1], width)
 
     def is_static(self, setting: Setting) -> bool:
         """Whether there is a stored input scale that `setting` can use."""
@@ -124,3 +128,8 @@ class Weight:
         for part, index, (rows, columns) in self._pieces(expert):
             write(into.channels(start, start + len(rows)), part.quantized(index, rows, columns))
             start += len(rows)
+
+
+def _cuts(labels: Tensor, width: int) -> bool:
+    """Whether any run of `width` labels has two different ones."""
+    return not torch.equal(labels[::width].repeat_interleave(width)[: len(labels)], labels)

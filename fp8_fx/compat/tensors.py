@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["return_and_correct_aliasing", "tree_leaves", "tree_map_only"]
 
 scaled_mm = torch._scaled_mm
+integer_mm = torch._int_mm
 keep_gpu_busy = torch.cuda._sleep
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl

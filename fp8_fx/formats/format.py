@@ -101,8 +101,17 @@ class Format:
     def blocks_in(self, K: int) -> int:
         return -(-K // self.block_size) if self.block_size else 0
 
-    def fits(self, K: int) -> bool:
-        return not self.is_microscaled or K % self.block_size == 0
+    def misfit(self, K: int) -> str | None:
+        """What it needs of a row, if one of K inputs will not do."""
+        whole = not self.is_microscaled or K % self.block_size == 0
+        return None if whole else f"a multiple of {self.block_size} inputs"
+
+    def rotation(self, K: int) -> int:
+        """How many neighbouring inputs of a row are mixed before they become codes."""
+        return 1
+
+    def unrotated(self, values: Tensor) -> Tensor:
+        return values
 
     def can_hold(self, other: "Format") -> bool:
         """Whether codes and scales of `other` are a matrix of this format as they are."""
@@ -213,12 +222,12 @@ class Quantized(NamedTuple):
         return spread[..., : self.shape[-1]]
 
     def unscaled(self) -> Tensor:
-        """The fp32 values in units of their row's scale."""
+        """The fp32 values in units of their row's scale, and still rotated."""
         values = self.format.code.decode(self.codes)
         return values if self.block_scales is None else values * self.spread_block_scales()
 
     def dequantize(self) -> Tensor:
-        return self.unscaled() * self.scale
+        return self.format.unrotated(self.unscaled()) * self.scale
 
 
 def scale_for(amax: Tensor, largest: float, scale_ub: float | None = None) -> Tensor:

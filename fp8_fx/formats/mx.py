@@ -8,6 +8,7 @@ from torch import Tensor
 from fp8_fx.formats.blockwise import round_up_to_power_of_two
 from fp8_fx.formats.format import E4M3, Element, Format, Quantized, scale_for, unit_scales
 from fp8_fx.formats.fp8 import to_e4m3
+from fp8_fx.formats.nvfp4 import E2M1, to_e2m1
 
 
 def _to_e8m0(scales: Tensor) -> Tensor:
@@ -22,14 +23,21 @@ def _from_e8m0(exponents: Tensor) -> Tensor:
 
 
 E8M0 = Element("e8m0", torch.uint8, 2.0**127, encode=_to_e8m0, decode=_from_e8m0)
+_ENCODERS = {E4M3: to_e4m3, E2M1: to_e2m1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class MX(Format):
     kernels = tensor_cores = "mx"
+    options = ("code",)
     code: Element = E4M3
     block_scale: Element | None = E8M0
     block_size: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.code not in _ENCODERS:
+            raise ValueError(f"MX has no arithmetic for {self.code.name} codes.")
 
     @property
     def has_power_of_two_scales(self) -> bool:
@@ -37,10 +45,8 @@ class MX(Format):
 
     def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
         exponents = _to_e8m0(scale_for(self.block_amax(values), self.largest, scale_ub))
-        plain = Quantized(self, values, unit_scales(values), exponents)
-        return plain._replace(
-            codes=to_e4m3(values, _from_e8m0(exponents).repeat_interleave(self.block_size, -1))
-        )
+        scales = _from_e8m0(exponents).repeat_interleave(self.block_size, -1)
+        return Quantized(self, _ENCODERS[self.code](values, scales), unit_scales(values), exponents)
 
 
-MXFP8 = MX()
+MXFP8, MXFP4 = MX(), MX(code=E2M1)

@@ -1,6 +1,7 @@
 """The compile-time constants of the kernels, which know them as `CFG`."""
 
 import importlib
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +25,9 @@ class QuantizerConfig:
     COLUMNS: int
     scale_ub: float | None
     norm: Norm | None
+    rotation: int  # inputs in a group; 1 for none
+    shrink: int  # Rotated values come out divided by this.
+    integer: bool  # Codes and their sums are whole numbers.
     fnuz: bool
     dependent_launch: bool
     # How a quantized input differs from its format, where one launch writes and reads it.
@@ -75,12 +79,16 @@ class Config(QuantizerConfig):
 def quantizer_config(problem: Problem, gpu: GPU, num_warps: int, programs: int) -> QuantizerConfig:
     functions = importlib.import_module(f"fp8_fx.kernels.formats.{problem.format.kernels}")
     rows, columns = quantizer_tile(problem, num_warps, programs)
+    rotation = problem.format.rotation(problem.K)
     return QuantizerConfig(
         format=problem.format,
         K=problem.K,
         ROWS=rows,
         COLUMNS=columns,
-        scale_ub=problem.setting.scale_ub,
+        scale_ub=problem.setting.scale_ub and problem.setting.scale_ub / math.isqrt(rotation),
+        rotation=rotation,
+        shrink=math.isqrt(rotation),
+        integer=problem.format.tensor_cores == "int8" and not problem.weight_only,
         norm=problem.norm,
         fnuz=gpu.architecture.fnuz,
         dependent_launch=gpu.architecture.dependent_launch and not INTERPRETED,
@@ -99,9 +107,12 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
     count = count_tiles(problem.M, problem.output_Ns, tile) * tile.split_k
     programs = min(count * max(problem.experts, 1), gpu.processors)
     if problem.weight_only:  # Shrunken codes overflow the sum only where the result overflows.
-        gain = 1.0 if problem.input_dtype == torch.float16 else 2.0**24
+        # MX values have their scales in them already.
+        gain = (
+            1.0 if problem.input_dtype == torch.float16 or format.tensor_cores == "mx" else 2.0**24
+        )
     else:
-        gain = 4.0 if gpu.architecture.fnuz and loop != "dequantized" else 1.0
+        gain = 4.0 if gpu.architecture.fnuz and format.tensor_cores == "fp8" else 1.0
     aligned = all(N * problem.dtype.itemsize % 16 == 0 for N in problem.output_Ns)
     architecture, values = gpu.architecture, stores_values(problem, gpu)
     promotes = loop == "precise" and architecture.short_accumulator

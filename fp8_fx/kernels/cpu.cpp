@@ -18,7 +18,7 @@
 
 namespace {
 
-enum Element { NONE, E4M3, E2M1, E8M0, FP32 };
+enum Element { NONE, E4M3, E2M1, INT8, E8M0, FP32 };
 enum Dtype { FLOAT, BFLOAT16, HALF };
 enum Activation { IDENTITY, RELU, SILU, GELU, GELU_TANH };
 
@@ -26,7 +26,7 @@ typedef float Floats __attribute__((vector_size(32)));
 typedef uint32_t Words __attribute__((vector_size(32)));
 
 constexpr int PACKING = CODE == E2M1 ? 2 : 1;
-constexpr float LARGEST = CODE == E2M1 ? 6.0f : 448.0f;
+constexpr float LARGEST = CODE == E2M1 ? 6.0f : CODE == INT8 ? 127.0f : 448.0f;
 // Decoding is cheapest to a power of two less than the value. Sums are multiplied by this.
 constexpr float GAIN = CODE == E4M3 ? 256.0f : 1.0f;
 
@@ -77,8 +77,9 @@ void write(const float* from, void* target, int64_t dtype, int64_t first, int64_
 
 // The value of the nearest code. It saturates, and keeps NaN.
 template <Element Type> inline float to_code(float value) {
-  constexpr float limit = Type == E2M1 ? 6.0f : 448.0f;
+  constexpr float limit = Type == E4M3 ? 448.0f : LARGEST;
   value = value > limit ? limit : value < -limit ? -limit : value;
+  if (Type == INT8) return round_to(value, 7, 128.0f);
   return Type == E2M1 ? round_to(value, 1, 1.0f) : round_to(value, 3, 0x1p-6f);
 }
 
@@ -110,6 +111,13 @@ struct Sixteen { Floats low, high; };
 // 16 codes, divided by GAIN. NaN codes read as 480: their row's scale is NaN.
 inline Sixteen decode(const uint8_t* codes) {
 #ifdef HAS_AVX2
+  if (CODE == INT8) {
+    auto eight = [&](int first) {
+      __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + first));
+      return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+    };
+    return {eight(0), eight(8)};
+  }
   __m128i low, high;  // as fp16
   if (CODE == E4M3) {
     __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
@@ -132,6 +140,7 @@ inline Sixteen decode(const uint8_t* codes) {
     // The sign moves to the top, and the rest to where fp32's exponent ends.
     Words moved = (w & 0x80) << 24 | (CODE == E2M1 ? (w & 0x70) << 18 : (w & 0x7F) << 20);
     halves[half] = Floats(moved) * (CODE == E2M1 ? 0x1p126f : 0x1p112f);
+    for (int i = 0; i < 8 && CODE == INT8; i++) halves[half][i] = int8_t(w[i]);
   }
   return {halves[0], halves[1]};
 #endif
@@ -156,7 +165,7 @@ inline Floats load(const float* from) {
 // These two mirror the lists in `cpu.py`, and have only fields of eight bytes.
 struct Problem {
   int64_t K, weights, Ns[3], bias_dtypes[3], block_rows, input_dtype, dtype, residual_dtype;
-  int64_t quantizes, activation, gated, norm, centered, norm_weight_dtype, norm_bias_dtype;
+  int64_t quantizes, rotation, activation, gated, norm, centered, norm_weight_dtype, norm_bias_dtype;
   double scale_ub, eps, norm_offset;
 };
 
@@ -185,6 +194,20 @@ void normalize(const Problem& p, const Call& c, int64_t m, float* row) {
   for (int64_t k = 0; k < p.K; k++) row[k] = (row[k] - mean) * factor * (weight[k] + offset) + bias[k];
 }
 
+// The rotation of `formats/int8.py`. It returns the factor by which the values have shrunk.
+float rotate_and_shrink(float* row, int64_t K, int64_t group) {
+  float shrink = 1.0f;
+  for (int64_t stride = 1; stride < group; stride *= 4, shrink *= 2.0f)
+    for (int64_t first = 0; first < K; first += 4 * stride)
+      for (float* v = row + first; v < row + first + stride; v++) {
+        float a = v[0] * 0.25f, b = v[stride] * 0.25f;
+        float c = v[2 * stride] * 0.25f, d = v[3 * stride] * 0.25f;
+        v[0] = (a + b) + (c - d), v[stride] = (a + b) - (c - d);
+        v[2 * stride] = (c + d) + (a - b), v[3 * stride] = (c + d) - (a - b);
+      }
+  return shrink;
+}
+
 // Write one token's codes times their block scales, as floats, and return its row scale.
 float quantize(const Problem& p, const Call& c, int64_t m, float* row) {
   const int64_t K = p.K;
@@ -196,7 +219,9 @@ float quantize(const Problem& p, const Call& c, int64_t m, float* row) {
     for (int64_t k = 0; k < K; k++) row[k] *= 0x1p-32f;
     return 0x1p32f;
   }
-  float scale = c.tensor_scale ? *c.tensor_scale : BLOCK_SIZE ? 1.0f : scale_for(amax_of(row, K), p.scale_ub);
+  float shrink = rotate_and_shrink(row, K, p.rotation), scale = 1.0f;
+  if (c.tensor_scale) scale = *c.tensor_scale;
+  else if (!BLOCK_SIZE) scale = scale_for(amax_of(row, K), p.scale_ub / shrink);
   float inverse = 1.0f / scale;
   // Infinity must spoil its row, not saturate.
   for (int64_t k = 0; k < K; k++) row[k] = std::fabs(row[k]) <= FLT_MAX ? row[k] * inverse : NAN;
@@ -209,7 +234,7 @@ float quantize(const Problem& p, const Call& c, int64_t m, float* row) {
     inverse = size == 0 ? 0.0f : 1.0f / size;
     for (int64_t k = 0; k < count; k++) block[k] = to_code<CODE>(block[k] * inverse) * size;
   }
-  return scale;
+  return scale * shrink;
 }
 
 // One row of a weight.

@@ -97,6 +97,7 @@ class Dense:
             _DTYPES[None if problem.prequantized else problem.input_dtype],
             *(_DTYPES[problem.dtype], _DTYPES[problem.residual]),
             not (problem.weight_only or problem.prequantized),
+            problem.format.rotation(problem.K),
             *(_ACTIVATIONS.index(problem.activation), problem.gated),
             *(problem.norm is not None, norm.centered, _DTYPES[norm.weight], _DTYPES[norm.bias]),
         ]

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fp8_fx.formats.schemes import SCHEMES
+from fp8_fx.formats.schemes import SCHEMES, Setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    tensor_cores: tuple[str, ...] = ()  # kinds beyond 16 bits, as `Format.tensor_cores` names them
+    # Kinds beyond 16 bits, as `Format.tensor_cores` names them.
+    tensor_cores: tuple[str, ...] = ("int8",)
     # Tensor cores read their operands from shared memory, which TMA fills, not from registers.
     async_mma: bool = False
     dependent_launch: bool = False  # A kernel may begin while the previous one drains.
@@ -27,19 +28,28 @@ class Architecture:
 
 
 _HOPPER = Architecture(
-    tensor_cores=("fp8",),
+    tensor_cores=(
+        "int8",
+        "fp8",
+    ),
     async_mma=True,
     dependent_launch=True,
     short_accumulator=True,
     flops=5.9e12,
 )
-_MICROSCALED = ("fp8", "nvfp4", "mx")
+_MICROSCALED = ("int8", "fp8", "nvfp4", "mx")
 # An NVIDIA GPU that is not listed counts as the nearest older one.
 ARCHITECTURES = {
     "sm_75": Architecture(has_triton_mma=False),
     "sm_80": Architecture(flops=2.3e12),
     "sm_86": Architecture(),
-    "sm_89": Architecture(tensor_cores=("fp8",), short_accumulator=True),
+    "sm_89": Architecture(
+        tensor_cores=(
+            "int8",
+            "fp8",
+        ),
+        short_accumulator=True,
+    ),
     "sm_90": _HOPPER,
     "sm_100": replace(
         _HOPPER, tensor_cores=_MICROSCALED, short_accumulator=False, tensor_memory=True, flops=12e12
@@ -48,8 +58,15 @@ ARCHITECTURES = {
     "sm_120": Architecture(
         tensor_cores=_MICROSCALED, dependent_launch=True, prefers_scaled_mma=True
     ),
-    "gfx942": Architecture(tensor_cores=("fp8",), fnuz=True, flops=3.4e12),
-    "gfx950": Architecture(tensor_cores=("fp8", "mx"), flops=7.8e12),
+    "gfx942": Architecture(
+        tensor_cores=(
+            "int8",
+            "fp8",
+        ),
+        fnuz=True,
+        flops=3.4e12,
+    ),
+    "gfx950": Architecture(tensor_cores=("int8", "fp8", "mx"), flops=7.8e12),
 }
 
 
@@ -84,6 +101,11 @@ class GPU:
     def has_fp8(self) -> bool:
         return "fp8" in self.architecture.tensor_cores
 
+    def gains_from(self, setting: Setting) -> bool:
+        """Without Triton's products, only the library's integer one is faster than 16 bits."""
+        kind = setting.input_format and setting.input_format.tensor_cores
+        return self.architecture.has_triton_mma or kind in self.architecture.tensor_cores
+
 
 def _capability(arch: str) -> int:
     return int(arch[3:]) if arch.startswith("sm_") else 0
@@ -109,7 +131,8 @@ def gpu_of(device: torch.device) -> GPU:
 
 def scheme_on(gpu: GPU, scheme: str) -> str:
     """The scheme that `card` runs when asked for `scheme`."""
-    if gpu.has_fp8 or SCHEMES[scheme].inputs is None:
+    inputs = SCHEMES[scheme].inputs
+    if gpu.has_fp8 or inputs is None or inputs.tensor_cores in gpu.architecture.tensor_cores:
         return scheme
     _warn_once(gpu)
     return SCHEMES[scheme].weight_only
@@ -119,6 +142,7 @@ def scheme_on(gpu: GPU, scheme: str) -> str:
 def _warn_once(gpu: GPU) -> None:
     warnings.warn(
         f"fp8_fx: {gpu.name} ({gpu.arch}) has no FP8 tensor cores, so layers run as "
-        "'weight_only': quantized weights and unquantized activations.",
+        "'weight_only': quantized weights and unquantized activations. "
+        "For faster prefill on this card, use the scheme 'int8'.",
         stacklevel=2,
     )

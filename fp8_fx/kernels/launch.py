@@ -50,6 +50,10 @@ def _is_profiled() -> bool:
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
+def _is_small(tensor: Tensor | None) -> bool:
+    return tensor is None or tensor.untyped_storage().nbytes() < 2**31
+
+
 def _address(tensor: Tensor, dtype: torch.dtype | None = None, offset: int = 0) -> int:
     return tensor.data_ptr() + offset
 
@@ -70,7 +74,7 @@ class Launcher:
     config: Any
 
     def __init__(self, problem: Problem, gpu: GPU, **options: int) -> None:
-        self.problem, self.gpu = problem, gpu
+        self.problem, self.gpu, self.is_amd = problem, gpu, not gpu.capability
         self.options = options | ({"launch_pdl": True} if self.config.dependent_launch else {})
         self.builds: dict[Any, Any] = {}  # by the alignment of each pointer
         self.launches: dict[Any, Any] = {}  # by sizes and addresses
@@ -92,13 +96,17 @@ class Launcher:
     def launch(self, operands: Operands) -> Sequence[Any]:
         made = sizes, written = self.allocate(operands)
         x, codes, scales, biases, x_scale, residual, block_scales, *rest = operands
+        block_scales = block_scales or ()  # The op passes None for an empty list.
         tensors = (x, *codes, *scales, *biases, x_scale, residual, *block_scales, *rest, *written)
         samples = None if rest[-2] is None else rest[-2].shape[0]
         key: Any = (sizes, samples, *[0 if each is None else each.data_ptr() for each in tensors])
+        if self.is_amd:  # There, a build also depends on which storages are under 2 GiB.
+            key = (key[0], (samples, *[_is_small(each) for each in tensors]), *key[2:])
         known = self.launches.get(key)
         if known is None:
             # The problem fixes all else that Triton makes a build depend on.
             alignments = (operands.owners is None, *[each % 16 for each in key[2:]])
+            alignments += key[1][1:] if self.is_amd else ()
             if self.builds.get(alignments) is None:
                 programs, arguments = self.arguments(operands, made, _typed)
                 options = {"grid": (programs,), "warmup": False, **self.options}

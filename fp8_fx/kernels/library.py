@@ -1,21 +1,65 @@
 """Candidates that leave the product to cuBLAS or hipBLAS."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_fx.compat.tensors import scaled_mm
-from fp8_fx.formats.format import Quantized
+from fp8_fx.compat.tensors import integer_mm, scaled_mm
+from fp8_fx.formats.format import FLOAT32, Quantized
 from fp8_fx.formats.fp8 import FP8
 from fp8_fx.kernels import reference
 from fp8_fx.kernels.config import quantizer_config
-from fp8_fx.kernels.devices import GPU
+from fp8_fx.kernels.devices import GPU, gpu_of
 from fp8_fx.kernels.launch import Launcher, Pointer, Quantizer
 from fp8_fx.kernels.linear import fp8_dequantize
 from fp8_fx.kernels.problem import Operands, Problem, Runner
+
+
+def _around(
+    problem: Problem, operands: Operands, product: Callable[[Any, Quantized], Tensor]
+) -> list[Tensor]:
+    """A whole launch in PyTorch, from the fp32 product of some of the tokens with one matrix."""
+    products = []
+    for weight, bias in zip(operands.weights(problem.format), operands.biases, strict=True):
+        if problem.experts:
+            y = operands.x.new_zeros((len(operands.x), weight.shape[-2]), dtype=torch.float32)
+            for expert, rows in reference.tokens_by_expert(operands.ends, operands.owners):
+                y[rows] = product(rows, weight.expert(expert))
+            bias = None if bias is None else bias[operands.owners]
+        else:
+            y = product(slice(None), weight)
+        products.append(y if bias is None else y.add_(bias))
+    outputs = reference.epilogue(products, problem.activation, problem.gated, operands.residual)
+    return [y.to(problem.dtype).view(*operands.x.shape[:-1], -1) for y in outputs]
+
+
+class IntegerMM:
+    """For int8 on a GPU whose tensor cores Triton does not use: quantize, then `torch._int_mm`."""
+
+    def __init__(self, problem: Problem, gpu: GPU) -> None:
+        self.problem, self.quantize = problem, Quantizer(problem, gpu)
+
+    def __call__(self, operands: Operands) -> list[Tensor]:
+        _, codes, scale, *_ = self.quantize(operands).quantized_input(self.problem.setting)
+
+        def product(rows: Any, weight: Quantized) -> Tensor:
+            x, (N, K) = codes.view(-1, self.problem.K)[rows], weight.shape
+            # It takes more than 16 tokens, and other sizes that are multiples of 8.
+            left = _padded(x, max(len(x), 17), K + -K % 8)
+            sums = integer_mm(left, _padded(weight.codes, N + -N % 8, K + -K % 8).T)[: len(x), :N]
+            return sums * (scale.view(-1, 1)[rows] * weight.scale.T).clamp_(max=FLOAT32.largest)
+
+        return _around(self.problem, operands, product)
+
+
+def _padded(matrix: Tensor, height: int, width: int) -> Tensor:
+    more = (0, width - matrix.shape[1], 0, height - matrix.shape[0])
+    return F.pad(matrix, more) if any(more) else matrix
 
 
 class Dequantized(Launcher):
@@ -29,29 +73,16 @@ class Dequantized(Launcher):
         super().__init__(problem, gpu, num_warps=4)
 
     def __call__(self, operands: Operands) -> list[Tensor]:
-        with torch.autocast(operands.x.device.type, enabled=False):
-            return self._multiply(operands)
-
-    def _multiply(self, operands: Operands) -> list[Tensor]:
         problem, x = self.problem, operands.x.view(-1, self.problem.K)
         # The library rounds to the input's dtype, which will do only if nothing else follows.
         alone = not (problem.activation or problem.gated or problem.residual or problem.experts)
-        alone = alone and {problem.dtype, *problem.biases} <= {x.dtype, None}
-        products = []
-        for weight, bias in zip(operands.weights(problem.format), operands.biases, strict=True):
-            if alone:
-                products.append(torch.nn.functional.linear(x, self._values(x, weight), bias))
-                continue
-            if problem.experts:
-                y = x.new_zeros((len(x), weight.shape[-2]), dtype=torch.float32)
-                for expert, rows in reference.tokens_by_expert(operands.ends, operands.owners):
-                    y[rows] = _in_fp32(x[rows], self._values(x, weight.expert(expert)))
-                bias = None if bias is None else bias[operands.owners]
-            else:
-                y = _in_fp32(x, self._values(x, weight))
-            products.append(y if bias is None else y.add_(bias))
-        outputs = reference.epilogue(products, problem.activation, problem.gated, operands.residual)
-        return [y.to(problem.dtype).view(*operands.x.shape[:-1], -1) for y in outputs]
+        # It may also round parts of a sum, and so fail its check: then another kernel must be left.
+        alone = alone and self.gpu.architecture.has_triton_mma
+        with torch.autocast(x.device.type, enabled=False):
+            if alone and {problem.dtype, *problem.biases} <= {x.dtype, None}:
+                layers = zip(operands.weights(problem.format), operands.biases, strict=True)
+                return [F.linear(operands.x, self._values(x, w), bias) for w, bias in layers]
+            return _around(problem, operands, lambda rows, w: _in_fp32(x[rows], self._values(x, w)))
 
     def _values(self, x: Tensor, weight: Quantized) -> Tensor:
         return self.launch(Operands(x).with_weights([weight]))[0]
@@ -74,7 +105,8 @@ class Dequantized(Launcher):
 
 
 def _in_fp32(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cuda and x.dtype != torch.float32:
+    old = not gpu_of(x.device).architecture.has_triton_mma  # Such a GPU has no bf16 products.
+    if x.is_cuda and (x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not old)):
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return x.float() @ weight.float().T
 

@@ -213,7 +213,8 @@ def multiply_tile(
     at = Position(row, end, which, expert, _pick(layers.Ns, which, OUTPUTS))
     block_scales = _pick(layers.block_scales, which, OUTPUTS) if BLOCK_SIZE else None
 
-    total = tl.full([BLOCK_N, BLOCK_M] if CFG.swap else [BLOCK_M, BLOCK_N], 0, tl.float32)
+    SUM: tl.constexpr = tl.int32 if CFG.integer else tl.float32
+    total = tl.full([BLOCK_N, BLOCK_M] if CFG.swap else [BLOCK_M, BLOCK_N], 0, SUM)
     up = total
     for offset in tl.range(0, CFG.SPAN_K, CFG.BLOCK_K, num_stages=CFG.scale_stages):
         start = work % CFG.SPLIT_K * CFG.SPAN_K + offset
@@ -238,6 +239,8 @@ def multiply_tile(
             up = _step(
                 x, scales, layers.codes[1], layers.block_scales[1], at, channel, start, up, CFG
             )
+    if CFG.integer:
+        total, up = total.to(tl.float32), up.to(tl.float32)
     if CFG.swap:
         total, up = total.T, up.T
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fp8_fx.kernels.formats.fp8 import FLOAT32_MAX, magnitude, scale_for
+from fp8_fx.kernels.formats.int8 import rotate_and_shrink
 
 
 class Source(NamedTuple):
@@ -86,7 +87,7 @@ def _load(
     start: tl.tensor,
     CFG: tl.constexpr,
 ) -> tl.tensor:
-    """A chunk of the input, after the norm if there is one."""
+    """A chunk of the input, after any norm and any rotation."""
     at, inside = chunk(source.x, rows, M, start, 1, CFG)
     values = tl.load(at, inside, 0.0)
     if CFG.norm is not None:
@@ -102,6 +103,8 @@ def _load(
             at, wanted = chunk(source.norm_bias, samples, M, start, 1, CFG)
             values += tl.load(at, wanted, 0.0).to(tl.float32)
         values = tl.where(inside, values, 0.0)
+    if CFG.rotation > 1:
+        values = rotate_and_shrink(values.to(tl.float32), CFG.rotation)
     return values
 
 
@@ -170,4 +173,6 @@ def quantize_rows(
         scale = scale_for(amax, CFG)
         for start in range(0, CFG.K, CFG.COLUMNS):
             _store(_load(source, moments, rows, M, start, CFG), scale, scratch, rows, M, start, CFG)
+    if CFG.integer:  # No code is NaN, so the scale must spoil a bad row.
+        scale = tl.where(scale <= FLOAT32_MAX, scale * CFG.shrink, float("nan"))
     tl.store(scratch.scales + rows, scale, rows < M)

@@ -44,8 +44,10 @@ def normalized(norm: Norm | None, operands: Operands) -> Tensor:
     x, weight, bias = operands.x.float(), operands.norm_weight, operands.norm_bias
     if norm is None:
         return x
-    x = x - x.mean(-1, keepdim=True) if norm.centered else x
-    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).sqrt().reciprocal()
+    # On a GPU, `mean` multiplies by a rounded reciprocal, and the kernels divide.
+    K = x.new_full((), x.shape[-1])
+    x = x - x.sum(-1, keepdim=True) / K if norm.centered else x
+    x = x * (x.square().sum(-1, keepdim=True) / K + norm.eps).sqrt().reciprocal()
     x = x.view(len(weight) if norm.batched and weight is not None else 1, -1, x.shape[-1])
     x = x if weight is None else x * (weight.float().unsqueeze(-2) + norm.offset)
     return (x if bias is None else x + bias.unsqueeze(-2)).view(operands.x.shape)

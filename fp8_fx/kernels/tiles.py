@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fp8_fx.formats.format import FLOAT32
 from fp8_fx.kernels.devices import GPU
-from fp8_fx.kernels.problem import Problem
+from fp8_fx.kernels.problem import LARGEST_BUCKET, Problem
 
 FEW_TOKENS = 64
 
@@ -104,7 +104,7 @@ def main_loop(problem: Problem, gpu: GPU) -> str:
         return "microscaled"  # Tensor cores apply the block scales.
     if format.block_size:
         return "blockwise"  # It scales its product, and adds that to a second accumulator.
-    return "codes" if problem.setting.fast_accum else "precise"
+    return "codes" if problem.setting.fast_accum or format.tensor_cores == "int8" else "precise"
 
 
 def count_tiles(M: int, Ns: tuple[int, ...], tile: Tile) -> int:
@@ -164,14 +164,16 @@ def _many_token_tiles(times: Mapping[Tile, float], problem: Problem, gpu: GPU) -
         waves = math.ceil(count_tiles(problem.M, problem.output_Ns, tile) / gpu.processors)
         if time:
             ranked.append((waves * time, replace(tile, persistent=waves > 1)))
-        elif tile.split_k == 1 or _may_split(tile, problem, gpu):
+        elif tile.split_k <= max(_most_parts(tile, problem, gpu), 1):
             fixed.append(tile)
     return fixed + [tile for _, tile in sorted(ranked, key=lambda pair: pair[0])[:3]]
 
 
-def _may_split(tile: Tile, problem: Problem, gpu: GPU) -> bool:
-    programs = count_tiles(problem.M, problem.output_Ns, tile) * tile.split_k
-    return programs <= gpu.processors and problem.K >= 2048 and not problem.gated
+def _most_parts(tile: Tile, problem: Problem, gpu: GPU) -> int:
+    """Into how many parts K may be split. Each tile needs a counter, so M must have a bound."""
+    if problem.gated or problem.M >= LARGEST_BUCKET:
+        return 1
+    return min(gpu.processors // count_tiles(problem.M, problem.output_Ns, tile), problem.K // 1024)
 
 
 def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
@@ -181,8 +183,7 @@ def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
     most = 32 if _multiplies_fp32(problem) and format.block_size else FEW_TOKENS
     tile = replace(tile, BLOCK_M=min(max(problem.M, 16), most))
     count = count_tiles(problem.M, problem.output_Ns, tile)
-    most_parts = 1 if problem.gated else min(gpu.processors // count, problem.K // 1024)
-    splits = [split for split in (8, 4, 2) if split <= most_parts]
+    splits = [split for split in (8, 4, 2) if split <= _most_parts(tile, problem, gpu)]
     if loop == "microscaled":
         return [replace(tile, split_k=split) for split in (*splits[:1], 1)]
 
@@ -278,7 +279,9 @@ def quantizer_tile(problem: Problem, num_warps: int, programs: int) -> tuple[int
     format, threads = problem.format, num_warps * 32
     # 256 bytes a thread in vector loads; a thread that loads single elements holds fewer.
     capacity = threads * (16 if problem.K % 16 else 256 // problem.input_dtype.itemsize)
-    if format.block_size or format.per_tensor or problem.norm:  # They hold fp32.
+    if (
+        format.block_size or format.per_tensor or problem.norm or format.rotation(problem.K) > 1
+    ):  # They hold fp32.
         capacity = min(capacity, threads * 32)
     columns = max(min(1 << (problem.K - 1).bit_length(), capacity), format.block_size)
     tokens = problem.M * (problem.experts if problem.grouped else 1)

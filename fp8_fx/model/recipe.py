@@ -87,11 +87,13 @@ def _parse(key: str, value: Any) -> Setting | None:
             f"unknown scheme {setting.scheme!r}. Nearest: {', '.join(map(repr, suggested))}. "
             "None (null in JSON) leaves a module alone."
         )
-    for switch in ("fast_accum", "ue8m0"):
+    for switch in ("fast_accum", "ue8m0", "rotate"):
         if not isinstance(getattr(setting, switch), bool):
             raise refuse(f"{switch} must be True or False, not {fields[switch]!r}.")
-    if setting.ue8m0 and not hasattr(SCHEMES[setting.scheme].weights, "ue8m0"):
+    if setting.ue8m0 and "ue8m0" not in SCHEMES[setting.scheme].weights.options:
         raise refuse(f"ue8m0 is a format of blockwise scales, not of {setting.scheme!r}.")
+    if not setting.rotate and "rotate" not in SCHEMES[setting.scheme].weights.options:
+        raise refuse(f"rotate is an option of 'int8', not of {setting.scheme!r}.")
     bound = setting.scale_ub
     if bound is None:
         return setting

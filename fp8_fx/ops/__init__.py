@@ -5,7 +5,8 @@ decomposes into `launch`, the opaque op that Inductor's code calls. `quantize` d
 ATen ops, so that Inductor can fuse it with whatever comes before. `add_rms_norm` is one kernel
 for what follows an all-reduce.
 
-Graphs pass a weight's codes as bytes, because `opcheck` cannot compare e4m3 tensors.
+A weight's codes must have been through `weights.packing.prepare`.
+Graphs pass them as bytes, because `opcheck` cannot compare e4m3 tensors.
 """
 
 from fp8_fx.ops.composite import linear, quantize

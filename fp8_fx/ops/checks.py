@@ -36,7 +36,7 @@ def validate(problem: Problem, operands: Operands, weights: Sequence[Any], kerne
     require(len(operands.biases) == len(weights) == len(Ns), "lists must be equally long")
     require(K and all(Ns), "weights must not be empty")
     require(not problem.gated or Ns == Ns[:1] * 2, "a gate needs two equal weights")
-    require(format.fits(K), "this scheme needs whole blocks of inputs")
+    require(not format.misfit(K), f"this scheme needs {format.misfit(K)}")
     unused = not operands.block_scales and operands.x_block_scales is None
     require(format.block_size or unused, "this scheme has no block scales")
 

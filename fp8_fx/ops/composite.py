@@ -21,7 +21,7 @@ library.define(
     "Tensor? input_scale=None, Tensor? norm_weight=None, Tensor? norm_bias=None, *, "
     "str? norm=None, float eps=0.0, float norm_offset=0.0, ScalarType? dtype=None, "
     "str scheme='rowwise', float? scale_ub=None, bool fast_accum=True, bool ue8m0=False, "
-    "str? activation=None, bool gated=False, str kernel='auto') -> Tensor[]"
+    "bool rotate=True, str? activation=None, bool gated=False, str kernel='auto') -> Tensor[]"
 )
 
 
@@ -49,6 +49,7 @@ def _linear(
     scale_ub: float | None = None,
     fast_accum: bool = True,
     ue8m0: bool = False,
+    rotate: bool = True,
     activation: str | None = None,
     gated: bool = False,
     kernel: str = "auto",
@@ -63,7 +64,7 @@ def _linear(
     require(
         len(codes) == len(scales) == len(block_scales or codes) > 0, "lists must be equally long"
     )
-    setting = Setting(scheme, scale_ub, fast_accum, ue8m0)
+    setting = Setting(scheme, scale_ub, fast_accum, ue8m0, rotate)
     dtype = dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16)
     experts, leading = int(codes[0].shape[0]) if codes[0].ndim == 3 else 0, x.shape[:-1]
     if experts and ends is None and owners is None:

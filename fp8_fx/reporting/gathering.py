@@ -15,7 +15,7 @@ from fp8_fx.ops.usage import usage_of
 from fp8_fx.reporting.report import Report
 from fp8_fx.tuning import cost
 from fp8_fx.weights.convert import obstacle
-from fp8_fx.weights.packing import oriented
+from fp8_fx.weights.packing import caveat, oriented
 from fp8_fx.weights.tensor import FP8Weight
 
 _UNSEEN = Reason(
@@ -98,7 +98,10 @@ def _from_weight(catalog: Catalog, place: Place) -> Layer:
     layer = Layer(place.layer, shape, weight.device, size, size, key=decision.key)
     if isinstance(weight, FP8Weight):
         usage = usage_of(weight.codes)
-        why, remedy = _DEQUANTIZED if usage.dequantized else (None, None)
+        reason = (
+            _DEQUANTIZED if usage.dequantized else caveat(weight.setting, shape[-1], weight.device)
+        )
+        why, remedy = reason or (None, None)
         runs = usage.launches or not usage.dequantized
         return dataclasses.replace(
             layer,

@@ -135,12 +135,13 @@ def _ranges(numbers: set[int]) -> str:
     return ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, stops, strict=True))
 
 
-def reasons(rows: Iterable[Row]) -> dict[tuple[str, str | None], list[str]]:
-    """The names of the rows, by reason and remedy."""
+def reasons(rows: Iterable[Row]) -> dict[tuple[str, str, str | None], list[str]]:
+    """The names of the rows, by verdict, reason and remedy."""
     found = defaultdict(list)
     for row in rows:
         if row.first.reason:
-            found[row.first.reason, row.first.remedy].append(row.name)
+            verdict = "Quantized with a limit" if row.first.scheme else "Left alone"
+            found[verdict, row.first.reason, row.first.remedy].append(row.name)
     return found
 
 

@@ -22,8 +22,8 @@ def as_text(
         lines.append(f"Lowest SNR: {', '.join(f'{x.name} ({x.snr:.1f} dB)' for x in worst)}.")
     lines += ["", *_aligned([_cells(row) for row in rows])]
     lines += filter(None, [table.prediction_note(layers)])
-    for (reason, remedy), names in table.reasons(rows).items():
-        lines += ["", f"Left alone: {', '.join(names)}", f"  Why: {reason}.", f"  {remedy}"]
+    for (verdict, reason, remedy), names in table.reasons(rows).items():
+        lines += ["", f"{verdict}: {', '.join(names)}", f"  Why: {reason}.", f"  {remedy}"]
     for each in breaks:
         lines += ["", f"Graph break at {each.filename}:{each.line_number}: {each.source}"]
         lines.append(f"  {each.headline}")

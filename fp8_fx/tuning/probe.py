@@ -132,9 +132,8 @@ def _exact_values(problem: Problem, M: int, dice: _Dice, noisy: bool = True) -> 
     format, K, static = problem.format, problem.K, problem.setting.has_tensor_scale
     run = format.block_size or K
     shape = (M, -(-K // run))
-    # The largest code, halved down to 6 or 7. Four bits hold all whole numbers only up to 4.
-    peak = math.frexp(format.code.largest)[0] * 8
-    largest = 7 if peak == 7 else 4
+    # Four bits hold all whole numbers only up to 4. Sums of int8 codes are exact in any case.
+    largest, peak = (4, 6.0) if format.code.packing > 1 else (7, 7.0)
     x = dice.whole(-largest, largest, *shape, run).float()
     if noisy and not problem.weight_only:  # Noise that rounding must remove.
         x *= dice.uniform(0.99, 1, *x.shape)

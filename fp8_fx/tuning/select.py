@@ -87,10 +87,12 @@ def _cpu_fault(setting: Setting) -> str | None:
 def candidates(problem: Problem, gpu: GPU, kernel: str) -> dict[str, Runner]:
     """Runners by name, in the order of preference. A name's first word is its kernel."""
     from fp8_fx.kernels.launch import Fused, Split
-    from fp8_fx.kernels.library import Dequantized, ScaledMM
+    from fp8_fx.kernels.library import Dequantized, IntegerMM, ScaledMM
 
     if not gpu.architecture.has_triton_mma:
-        return {"dequantized": Dequantized(problem, gpu)}
+        if problem.weight_only:
+            return {"dequantized": Dequantized(problem, gpu)}
+        return {"int_mm": IntegerMM(problem, gpu)}
     tiles = candidate_tiles(problem, gpu)[: None if kernel == "auto" else 1]
     runners: dict[str, Runner] = {
         f"fused {x}": Fused(problem, gpu, x) for x in tiles if not x.swizzled

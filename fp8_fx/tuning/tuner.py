@@ -116,7 +116,8 @@ class Tuner:
         operands = exact_operands(self.problem, self.size._replace(tokens=1), torch.device("meta"))
 
         def build(runner: Any) -> None:
-            with torch.cuda.device(self.device), contextlib.suppress(*BUILD_ERRORS):
+            # Before Python 3.11.8, threads that parse source at once can raise SystemError.
+            with torch.cuda.device(self.device), contextlib.suppress(SystemError, *BUILD_ERRORS):
                 runner.build(operands)
 
         with ThreadPoolExecutor(min(len(runners), os.cpu_count() or 1)) as threads:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8_fx.formats.format import E4M3, Format, Quantized
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.devices import gpu_of
+from fp8_fx.kernels.devices import gpu_of, scheme_on
 from fp8_fx.model.records import Reason
 
 
@@ -100,8 +100,20 @@ def oriented(sizes: Sequence[int], transposed: bool) -> tuple[int, ...]:
 
 def misfit(setting: Setting, inputs: int) -> Reason | None:
     """Why a scheme cannot hold a matrix with so many inputs, if it cannot."""
-    format = setting.weight_format
-    if format.fits(inputs):
+    needed = setting.weight_format.misfit(inputs)
+    if needed is None:
         return None
-    why = f"{setting.scheme} needs a multiple of {format.block_size} inputs, and it has {inputs}"
+    why = f"{setting.scheme} needs {needed}, and it has {inputs}"
     return Reason(why, "Give it another scheme.")
+
+
+def caveat(setting: Setting, inputs: int, device: torch.device) -> Reason | None:
+    """How a quantized layer falls short of its setting, if it does."""
+    gpu, format = gpu_of(device), setting.weight_format
+    if scheme_on(gpu, setting.scheme) != setting.scheme:
+        why = f"{gpu.name} has no FP8 tensor cores, so its inputs are not quantized"
+        return Reason(why, "For faster prefill on this card, use the scheme 'int8'.")
+    if format.rotation(inputs) == 1 < format.rotation(16):
+        why = f"it runs unrotated, and so less accurately: {inputs} inputs are no multiple of 16"
+        return Reason(why, "Give it the scheme 'int8_weight_only' if that matters.")
+    return None

@@ -1,6 +1,5 @@
 """The weight that `quantize_` leaves in a module: it looks like the original and stores FP8."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -128,7 +127,7 @@ class FP8Weight(Tensor):
             "scale": quantized.scale,
             "blocks": quantized.block_scales,
             "input_scale": quantized.input_scale,
-            "setting": dataclasses.asdict(self.setting),
+            "setting": self.setting.as_dict(),
             "transposed": self.transposed,
             "dtype": self.dtype,
             "layout": self.view_layout,

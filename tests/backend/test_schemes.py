@@ -74,7 +74,8 @@ def test_values_zeros_and_bad_tokens(scheme, kernel, monkeypatch):
 def test_the_ends_of_the_range_and_odd_shapes(scheme, kernel):
     layer = nn.Linear(32, 16, bias=False, device=DEVICE)
     fast = compiled(layer, kernel=kernel, recipe={"*": scheme})
-    for x_size, weight_size in [(3e38, 0.01), (0.01, 3e38), (1e-34, 1.0)]:
+    huge = 2.9e38 if scheme == "mxfp4" else 3e38  # Its limit in docs/numerics.md.
+    for x_size, weight_size in [(huge, 0.01), (0.01, huge), (1e-34, 1.0)]:
         layer.weight.uniform_(-1, 1).mul_(weight_size)
         x = torch.empty(3, 32, device=DEVICE).uniform_(-1, 1) * x_size
         assert_matches(fast(x), fp8_linear(x, layer.weight, None, scheme))
@@ -149,7 +150,7 @@ def test_siblings_share_a_launch_only_while_their_static_scales_agree():
 def test_an_e4m3_input(scheme, static, factor):
     (layer, weight), x = converted(scheme, static=static), uneven(2, 3, 160).to(torch.float8_e4m3fn)
     values = x.double() * factor
-    if scheme == "nvfp4":
+    if scheme in ("nvfp4", "mxfp4", "int8"):
         values = rounded(values, scheme, static=layer.weight.input_scale)
     expected = (values @ rounded(weight, scheme, 128).T + layer.bias).float()
     fast = compiled(layer, kernel="fused", strict=True)

@@ -11,6 +11,8 @@ from torch import nn
 import fp8_fx
 from fp8_fx import ops
 from fp8_fx.formats.format import FLOATS
+from fp8_fx.formats.fp8 import ROWWISE
+from fp8_fx.weights.packing import quantize_weight
 from tests.helpers import DEVICE, Layer, assert_matches, compiled, fp8_linear, record_launches
 
 pytestmark = [
@@ -155,7 +157,7 @@ def test_an_e4m3_input_is_used_as_it_is(kernel, scale):
         torch.randn(3, 32, device=DEVICE).to(torch.float8_e4m3fn),
         torch.randn(16, 32, device=DEVICE),
     )
-    codes, scales = ops.quantize(weight)
+    _, codes, scales, *_ = quantize_weight(weight, ROWWISE)
     x_scale = scale and torch.tensor(scale, device=DEVICE)
     (y,) = ops.linear(x, [codes], [scales], [None], [None], x_scale, kernel=kernel)
     expected = fp8_linear(x.float() * (scale or 1), weight, scheme="weight_only")
@@ -182,7 +184,7 @@ def test_kernels_on_random_problems(tokens, K, width, dtype, exponent, steps, ke
     x = x[:: steps[0], :: steps[1]]
     weight = torch.randn(width, K, device=DEVICE)
     bias = (torch.randn(width, device=DEVICE) * size).to(dtype)
-    codes, scales = ops.quantize(weight)
+    _, codes, scales, *_ = quantize_weight(weight, ROWWISE)
     (y,) = ops.linear(x, [codes], [scales], [bias], [None], kernel=kernel, scheme=scheme)
     size = 3 * x.double().norm(dim=1, keepdim=True) + bias.abs()  # A narrow row may cancel.
     assert_matches(y, fp8_linear(x, weight, bias, scheme), size)

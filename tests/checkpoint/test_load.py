@@ -159,7 +159,7 @@ def test_a_bad_tensor_is_named_and_changes_nothing(name, value, tmp_path):
         (BLOCKS | {"weight_block_size": [1, 32]}, "'weight_block_size'"),
         (BLOCKS | {"fmt": "e5m2"}, "'fmt'"),
         ({"quant_method": "fbgemm_fp8", "activation_scale_ub": -1}, "'activation_scale_ub'"),
-        (compressed_tensors(FP8 | {"type": "int"}), "'type'"),
+        (compressed_tensors(FP8 | {"type": "posit"}), "'type'"),
         (compressed_tensors(FP8 | {"symmetric": False}), "'symmetric'"),
         (compressed_tensors(FP8, transform_config={"config_groups": {}}), "'transform_config'"),
         (compressed_tensors(FP8, fp8_fx={"format_version": 2}), "Upgrade fp8_fx"),

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from benchmarks.cases import BF16, F32, GATE, Case, using
-from fp8_fx import ops
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels import counters, reference
 from fp8_fx.kernels.devices import gpu_of
@@ -16,6 +15,7 @@ from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import candidates
+from fp8_fx.weights.packing import quantize_weight
 from tests.helpers import DEVICE
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +34,7 @@ LARGE = [
     Case("ragged", 777, 1001, (5003,)),
     *(
         Case(f"{scheme}-{tokens}", tokens, 4096, (4096, 1024), options=using(scheme))
-        for scheme in ("tensorwise", "blockwise", "nvfp4")
+        for scheme in ("tensorwise", "blockwise", "nvfp4", "mxfp8", "mxfp4", "int8")
         for tokens in (1, 13, 1000)
     ),
     *(
@@ -170,7 +170,9 @@ def test_precise_accumulation_is_closer_to_the_reference(tokens):
     for fast in (True, False):
         case = Case("", tokens, 8192, (1024,), F32, {"setting": Setting(fast_accum=fast)})
         torch.manual_seed(0)
-        codes, scale = ops.quantize(torch.randn(1024, 8192, device=DEVICE))
+        _, codes, scale, *_ = quantize_weight(
+            torch.randn(1024, 8192, device=DEVICE), case.problem.format
+        )
         operands = rounds(case, 1)[0]._replace(codes=[codes], scales=[scale])
         (got,) = fused_and_split(case)[0](operands)
         (expected,) = reference.linear(case.problem, operands)

@@ -13,7 +13,7 @@ from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.kernels import counters, launch, reference
 from fp8_fx.kernels.devices import H100, gpu_of
 from fp8_fx.kernels.problem import Operands
-from fp8_fx.kernels.tiles import candidate_tiles
+from fp8_fx.kernels.tiles import candidate_tiles, count_tiles
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import candidates
@@ -72,6 +72,10 @@ def test_the_cases_reach_every_variant():
         ("decode", F32, Setting("nvfp4")),
         ("few-no-bias", BF16, Setting("mxfp8")),
         ("decode", F32, Setting("mxfp8", 3.0)),
+        ("few-no-bias", BF16, Setting("mxfp4")),
+        ("few-no-bias", BF16, Setting("int8")),
+        ("decode", F32, Setting("int8", 3.0)),
+        ("few-long-odd-rows", F32, Setting("int8")),
     ],
 )
 @pytest.mark.parametrize("path", [launch.Fused, launch.Split])
@@ -166,6 +170,10 @@ def test_lazy_programs_in_any_order_leave_their_counters_clear(monkeypatch, name
         ("sm_121", "dequantizing", BY_NAME["nvfp4-few-siblings"]),
         ("sm_90", "split_k=2", Case("", 70, 2048, (24,), options=using("weight_only"))),
         ("sm_75", "", BY_NAME["weight-only-gated"]),
+        *(
+            ("sm_75", "int_mm", BY_NAME[f"int8-{x}"])
+            for x in ("many-gated", "odd-bounded", "experts")
+        ),
         ("sm_75", "", Case("", 9, 144, (130,), options=using("blockwise_weight_only", **GROUPED))),
     ],
 )
@@ -202,6 +210,10 @@ def test_candidates_of_other_cards(arch, wanted, case):
         ("gfx950", "mxfp8-few-siblings"),
         ("gfx942", "mxfp8-few-siblings"),
         ("sm_80", "mxfp8-weight-only"),
+        ("sm_100", "mxfp4-many-gated"),
+        ("gfx950", "mxfp4-decode"),
+        ("sm_80", "int8-many-gated"),
+        ("gfx942", "int8-few-siblings"),
     ],
 )
 def test_code_paths_of_other_cards(arch, name):
@@ -274,3 +286,25 @@ def test_every_kind_of_problem_has_a_tile(arch):
         )
         tiles = candidate_tiles(case.problem, GPUS[arch])
         assert tiles and all(tile.num_stages >= 2 for tile in tiles)
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_split_k_never_needs_more_counters_than_there_are(arch):
+    for scheme, M, N, dtype in product(SCHEMES, (1, 256, 4096, 10**6), (64, 4096), (BF16, F32)):
+        case = Case("", M, 8192, (N,), dtype, using(scheme))
+        for tile in candidate_tiles(case.problem, GPUS[arch]):
+            room = counters.LAZY - counters.TILE_COUNTERS
+            assert tile.split_k == 1 or count_tiles(M, (N,), tile) <= room
+
+
+def test_amd_gets_another_build_for_a_storage_of_two_gibibytes(monkeypatch):
+    case, builds = Case("", 2, 4096, (4096,)), []
+    monkeypatch.setattr(launch.Fused.kernel, "run", lambda *_, **__: builds.append(1) or "a build")
+    launcher = fused(case, GPUS["gfx942"])
+    for M in (2, 2**18):
+        launcher(
+            exact_operands(case.problem, Size(2), torch.device("meta"))._replace(
+                x=torch.empty(M, 4096, dtype=BF16, device="meta")
+            )
+        )
+    assert len(builds) == len(launcher.builds) == 2

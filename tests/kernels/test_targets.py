@@ -25,20 +25,31 @@ MX_INSTRUCTION = {
     "sm_120": ("QMMA.SF", "OMMA.SF"),
     "gfx950": "_f8f6f4",
 }
-INSTRUCTIONS = {"fp8": FP8_INSTRUCTION, "nvfp4": FP4_INSTRUCTION, "mx": MX_INSTRUCTION}
+INT8_INSTRUCTION = {
+    **dict.fromkeys(("sm_80", "sm_86", "sm_89", "sm_120"), "IMMA"),
+    **dict.fromkeys(("gfx942", "gfx950"), "_i8"),
+    "sm_90": "IGMMA",
+    "sm_100": "UTCIMMA",
+}
+INSTRUCTIONS = {
+    "fp8": FP8_INSTRUCTION,
+    "nvfp4": FP4_INSTRUCTION,
+    "mx": MX_INSTRUCTION,
+    "int8": INT8_INSTRUCTION,
+}
 PROBLEM_OF = {case.name: case.problem for case in BUILDS}
 # A build takes seconds, so by default each card gets what is particular to it.
 SAMPLES = {
     "hopper": {
         "sm_90": "decode-.*|prefill-(qkv|gated)|split|weight-only-decode|norm|rms-decode"
         "|ada-prefill|(blockwise|nvfp4)-(decode|prefill)|mxfp8-decode"
-        "|experts-rowwise-many|experts-blockwise-few"
+        "|int8-decode|experts-rowwise-many|experts-blockwise-few"
     },
     "others": {
-        "sm_80": "weight-only-(decode|prefill-bf16)|nvfp4_weight_only-decode",
+        "sm_80": "weight-only-(decode|prefill-bf16)|nvfp4_weight_only-decode|int8-prefill",
         "sm_89": "prefill-(qkv|precise)|blockwise-decode",
         "sm_100": "prefill-qkv|nvfp4-(decode|prefill)",
-        "sm_120": "decode-qkv|nvfp4-(decode|prefill)",
+        "sm_120": "decode-qkv|nvfp4-(decode|prefill)|mxfp4-few",
         "gfx942": "decode-qkv|prefill-qkv|experts-blockwise-few",
         "gfx950": "prefill-qkv|mxfp8-decode",
     },
@@ -128,7 +139,9 @@ def check_product(arch, case, kernels):
     assert product["mma"] or fp32_product, (arch, case)
     wanted = INSTRUCTIONS[problem.format.tensor_cores].get(arch)
     if wanted and not problem.weight_only:
-        wanted = "QMMA" if arch == "sm_120" and problem.K % 16 else wanted  # Its steps are short.
+        wanted = (
+            "QMMA" if wanted == FP8_INSTRUCTION["sm_120"] and problem.K % 16 else wanted
+        )  # Its steps are short.
         matches = str.startswith if arch.startswith("sm_") else str.endswith
         assert all(matches(each, wanted) for each in product["mma"]), (arch, case)
     if arch in ("sm_90", "sm_100") and ("prefill" in case or "many" in case):

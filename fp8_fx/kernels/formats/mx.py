@@ -6,7 +6,7 @@ import triton.language as tl
 from fp8_fx.kernels.formats.blockwise import round_up_to_power_of_two
 from fp8_fx.kernels.formats.fp8 import encode as to_e4m3
 from fp8_fx.kernels.formats.fp8 import from_e4m3, in_blocks, magnitude, multiply_values, scale_for
-from fp8_fx.kernels.formats.nvfp4 import multiply_scaled
+from fp8_fx.kernels.formats.nvfp4 import from_e2m1, multiply_scaled, to_e2m1
 
 
 @triton.jit
@@ -14,7 +14,10 @@ def encode(values: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
     scales = round_up_to_power_of_two(scale_for(tl.max(in_blocks(magnitude(values), CFG), 2), CFG))
     scaled = in_blocks(values, CFG) * tl.div_rn(1.0, scales)[:, :, None]
     exponents = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
-    return to_e4m3(tl.reshape(scaled, values.shape), CFG), exponents
+    if CFG.format.code.name == "e2m1":
+        return to_e2m1(tl.reshape(scaled, values.shape)), exponents
+    else:
+        return to_e4m3(tl.reshape(scaled, values.shape), CFG), exponents
 
 
 @triton.jit
@@ -23,7 +26,9 @@ def decode(codes: tl.tensor, exponents: tl.tensor, CFG: tl.constexpr) -> tl.tens
     # The byte is an fp32 exponent. One mantissa bit makes 0 into 2**-127, and 255 into NaN.
     extreme = tl.where((exponents == 0) | (exponents == 255), 1 << 22, 0)
     scales = (exponents.to(tl.int32) << 23 | extreme).to(tl.float32, bitcast=True)
-    values = from_e4m3(codes).to(tl.float32)
+    values = (from_e2m1(codes) if CFG.format.code.name == "e2m1" else from_e4m3(codes)).to(
+        tl.float32
+    )
     return tl.reshape(in_blocks(values, CFG) * scales[:, :, None], values.shape)
 
 
