@@ -83,6 +83,18 @@ def rotation(size):
     return torch.ones(1, 1).double() if size == 1 else torch.kron(four, rotation(size // 4))
 
 
+def _rotated_in_fp32(values, size):
+    """`values @ rotation(size) / sqrt(size)`, in the order of sums that decides near-ties."""
+    index = torch.arange(values.shape[-1], device=values.device)
+    for stride in (1, 4, 16, 64)[: size.bit_length() // 2]:
+        digit, first = index // stride % 4, index - index // stride % 4 * stride
+        own, other = (first + stride * (digit & 2 ^ half) for half in (0, 2))
+        values = values / 4
+        pair = values[..., own] + values[..., own + stride]
+        values = pair + (values[..., other] - values[..., other + stride]) * (1 - 2 * (digit % 2))
+    return values
+
+
 def _scale(amax, limit=448):
     return (amax.clamp(min=2.0**-117 * limit / 448).double() / limit).float()
 
@@ -109,10 +121,14 @@ def rounded(values, scheme="rowwise", height=1, static=None, ue8m0=False):
             size for size in (256, 64, 16) if scheme == "int8" and values.shape[-1] % size == 0
         ]
         matrix = rotation(max(groups, default=1)).to(values.device)
-        rotated = (values.double().unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
+        rotated = _rotated_in_fp32(values, len(matrix))
         scale = _scale(rotated.abs().amax(-1, keepdim=True), 127)
-        codes = (rotated * (1 / scale)).float().round().double()
-        return (codes.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2) * scale
+        codes = (rotated * (1 / scale)).round().double()
+        return (
+            (codes.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
+            * scale
+            * len(matrix) ** 0.5
+        )
     if scheme.startswith("blockwise"):
         rows = values.reshape(-1, values.shape[-1]).split(height)
         amax = [[b.abs().max().expand_as(b) for b in row.split(128, 1)] for row in rows]

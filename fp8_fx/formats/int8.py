@@ -20,9 +20,9 @@ _LONGEST_ROW = 2**17  # The sum of a longer one could overflow int32.
 
 def rotate_and_shrink(values: Tensor, group: int) -> Tensor:
     """The rotation, divided by the square root of `group` so that no sum can overflow."""
-    stride = 1
+    values, stride = values * (1 / group), 1
     while stride < group:
-        a, b, c, d = (values * 0.25).unflatten(-1, (-1, 4, stride)).unbind(-2)
+        a, b, c, d = values.unflatten(-1, (-1, 4, stride)).unbind(-2)
         rotated = [(a + b) + (c - d), (a + b) - (c - d), (c + d) + (a - b), (c + d) - (a - b)]
         values, stride = torch.stack(rotated, -2).flatten(-3), 4 * stride
     return values

@@ -150,7 +150,7 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
         flatten=not (problem.gated or format.block_size or tile.lazy_input),
         promote_every=min(tile.BLOCK_K, 128) if promotes else None,
         promotes_steps=promotes and not architecture.async_mma,
-        unit_scaled_mma=architecture.prefers_scaled_mma and tile.BLOCK_K >= 128,
+        unit_scaled_mma=architecture.prefers_scaled_mma,
         unpacks_pairs=old_nvidia and problem.input_dtype.itemsize == 2,
         waits_for_stores=not gpu.capability and not INTERPRETED,
         scale_stages=tile.num_stages if pipelines_scales else None,

@@ -197,11 +197,12 @@ void normalize(const Problem& p, const Call& c, int64_t m, float* row) {
 // The rotation of `formats/int8.py`. It returns the factor by which the values have shrunk.
 float rotate_and_shrink(float* row, int64_t K, int64_t group) {
   float shrink = 1.0f;
+  for (int64_t k = 0; k < K && group > 1; k++) row[k] *= 1.0f / group;
   for (int64_t stride = 1; stride < group; stride *= 4, shrink *= 2.0f)
     for (int64_t first = 0; first < K; first += 4 * stride)
       for (float* v = row + first; v < row + first + stride; v++) {
-        float a = v[0] * 0.25f, b = v[stride] * 0.25f;
-        float c = v[2 * stride] * 0.25f, d = v[3 * stride] * 0.25f;
+        float a = v[0], b = v[stride];
+        float c = v[2 * stride], d = v[3 * stride];
         v[0] = (a + b) + (c - d), v[stride] = (a + b) - (c - d);
         v[2 * stride] = (c + d) + (a - b), v[3 * stride] = (c + d) - (a - b);
       }

@@ -76,6 +76,9 @@ class Launcher:
     def __init__(self, problem: Problem, gpu: GPU, **options: int) -> None:
         self.problem, self.gpu, self.is_amd = problem, gpu, not gpu.capability
         self.options = options | ({"launch_pdl": True} if self.config.dependent_launch else {})
+        crowded = self.config.rotation > 1 or (problem.format.block_size and gpu.capability != 90)
+        if crowded and gpu.capability:
+            self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.
         self.builds: dict[Any, Any] = {}  # by the alignment of each pointer
         self.launches: dict[Any, Any] = {}  # by sizes and addresses
         # Triton refuses e4m3 pointers on GPUs whose FP8 is another format or absent.
@@ -208,8 +211,6 @@ class Fused(Launcher):
     def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
         config = self.config = config_for(problem, gpu, tile)
         super().__init__(problem, gpu, num_warps=tile.num_warps, num_stages=tile.num_stages)
-        if problem.format.block_size and 0 < gpu.capability < 90:
-            self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.
         self.tile, self.Ns, self.quantizes = tile, problem.output_Ns, config.quantizers != "none"
         self.cooperates = config.SPLIT_K > 1 or config.quantizers in ("all", "lazy")
         # What the main loop reads the input as.

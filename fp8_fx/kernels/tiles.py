@@ -73,6 +73,7 @@ _DEQUANTIZED = Tiles(
 _FROM_REGISTERS = {
     "codes": Tiles(_FEW, _MEDIUM),
     "precise": Tiles(_FEW, _MEDIUM),
+    "integer": Tiles(_FEW, _MEDIUM),
     "blockwise": Tiles(_FEW_BLOCKWISE, _NARROW),
     # Block-scaled MMAs need 128 rows on sm_100.
     "microscaled": Tiles(
@@ -88,9 +89,12 @@ TILES = {
     **dict.fromkeys(
         ("sm_75", "sm_80", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950"), _FROM_REGISTERS
     ),
-    # Each step of blockwise waits for its product. Two small programs fill each other's gaps.
+    # Each step of these two waits for its product. Two small programs fill each other's gaps.
     "sm_90": _FROM_SHARED_MEMORY
-    | {"blockwise": Tiles(_FEW_BLOCKWISE, {Tile(64, 128, 128, 4, 4): 0} | _MEDIUM)},
+    | {
+        "blockwise": Tiles(_FEW_BLOCKWISE, {Tile(64, 128, 128, 4, 4): 0} | _MEDIUM),
+        "integer": Tiles(_FEW, _MEDIUM | {Tile(128, 128, 128, 8, 3): 0}),
+    },
     "sm_100": _FROM_SHARED_MEMORY,
 }
 
@@ -104,7 +108,9 @@ def main_loop(problem: Problem, gpu: GPU) -> str:
         return "microscaled"  # Tensor cores apply the block scales.
     if format.block_size:
         return "blockwise"  # It scales its product, and adds that to a second accumulator.
-    return "codes" if problem.setting.fast_accum or format.tensor_cores == "int8" else "precise"
+    if format.tensor_cores == "int8":
+        return "integer"  # It sums in int32, and Triton waits for each step's product.
+    return "codes" if problem.setting.fast_accum else "precise"
 
 
 def count_tiles(M: int, Ns: tuple[int, ...], tile: Tile) -> int:
@@ -220,12 +226,8 @@ def _fit(tile: Tile, problem: Problem, gpu: GPU) -> Tile:
     if format.is_microscaled and problem.M > FEW_TOKENS:
         if loop == "microscaled" and any(N % 16 for N in problem.Ns):
             tile = replace(tile, BLOCK_N=64)
-        if loop == "microscaled" and problem.gated and not gpu.architecture.async_mma:
-            tile = replace(
-                tile,
-                BLOCK_K=min(tile.BLOCK_K, 128 * format.code.packing),
-                BLOCK_M=min(tile.BLOCK_M, 64 * format.code.packing),
-            )
+        if loop == "microscaled" and problem.gated and gpu.family == "sm_120":
+            tile = replace(tile, BLOCK_N=32 * format.code.packing)  # Eight-bit codes would spill.
         if loop == "dequantized" and problem.gated and not gpu.architecture.dependent_launch:
             tile = replace(tile, BLOCK_M=min(tile.BLOCK_M, 64))  # The input is in registers too.
     aligned = problem.K // format.code.packing % 16 == 0

@@ -14,7 +14,7 @@ import fp8_fx
 from fp8_fx.compat.sharding import local
 from fp8_fx.formats.schemes import SCHEMES
 from tests.checkpoint.helpers import BLOCKS, E4M3, logits, write
-from tests.helpers import assert_matches, compiled, fp8_calls, mlp
+from tests.helpers import assert_matches, compiled, fp8_calls, mlp, rounded
 from tests.models import tiny
 
 
@@ -54,20 +54,25 @@ def assert_holds_its_slices(model, whole):
 @torch.no_grad()
 def each_rank_reads_its_slice(mesh, folder):
     for scheme in SCHEMES:
-        whole, path = saved(mesh, folder, (32, 256, 32), scheme)
+        sizes = (32, 512 if scheme == "int8" else 256, 32)  # A shard holds whole groups.
+        whole, path = saved(mesh, folder, sizes, scheme)
         with torch.device("meta"):
-            model = mlp(32, 256, 32)
+            model = mlp(*sizes)
         parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
         fp8_fx.load(model, path)
         assert_holds_its_slices(model, whole)
         assert [local(layer.weight).setting.scheme for layer in model] == [scheme] * 2
-        if scheme != "rowwise":  # Its input scales are those of half a row.
+        if scheme not in ("rowwise", "int8"):  # Their input scales are those of half a row.
             x = torch.randn(3, 32)
             assert_matches(model(x), whole(x))
         codes = local(model[1].weight).codes
         with LargestCopy() as largest:
             fp8_fx.load(model, path)
-        assert 0 < largest.size <= 32 * 128 and local(model[1].weight).codes is codes
+        assert 0 < largest.size <= 32 * sizes[1] // 2 and local(model[1].weight).codes is codes
+    whole, path = saved(mesh, folder, (256, 32), "int8")  # Its shards have smaller groups.
+    model = fp8_fx.load(parallelize_module(mlp(256, 32), mesh, {"0": RowwiseParallel()}), path)
+    half = (whole[0].weight + 0).chunk(2, 1)[mesh.get_local_rank()]
+    assert_matches(local(model[0].weight) + 0, rounded(half, "int8").float())
 
 
 @torch.no_grad()

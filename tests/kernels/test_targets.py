@@ -139,14 +139,12 @@ def check_product(arch, case, kernels):
     assert product["mma"] or fp32_product, (arch, case)
     wanted = INSTRUCTIONS[problem.format.tensor_cores].get(arch)
     if wanted and not problem.weight_only:
-        wanted = (
-            "QMMA" if wanted == FP8_INSTRUCTION["sm_120"] and problem.K % 16 else wanted
-        )  # Its steps are short.
         matches = str.startswith if arch.startswith("sm_") else str.endswith
         assert all(matches(each, wanted) for each in product["mma"]), (arch, case)
     if arch in ("sm_90", "sm_100") and ("prefill" in case or "many" in case):
         assert product["tma"], (arch, case)
-    # A step of a scheme with blocks must wait for its product, to scale it.
-    overlaps = not problem.weight_only and not problem.format.block_size
+    # A step of a scheme with blocks must wait for its product, and Triton makes int8's wait.
+    overlaps = not problem.weight_only and problem.format.tensor_cores == "fp8"
+    overlaps = overlaps and not problem.format.block_size
     if arch == "sm_90" and overlaps and "ragged" not in case and case != "one-by-one":
         assert product["asynchronous"], case

@@ -7,32 +7,58 @@ from fp8_fx.kernels.formats.fp8 import multiply_values
 
 
 @triton.jit
-def _butterflies(values: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    """One factor of the rotation, on each four values that lie STRIDE apart."""
-    fours = tl.reshape(values * 0.25, [values.numel // (4 * STRIDE), 2, 2, STRIDE])
-    even, odd = tl.split(tl.permute(fours, [0, 3, 1, 2]))
+def _butterfly(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    return (a + b) + (c - d), (a + b) - (c - d), (c + d) + (a - b), (c + d) - (a - b)
+
+
+@triton.jit
+def _split4(values: tl.tensor) -> tl.tuple:
+    """The four values along a last axis of that size, which Triton brings into one thread."""
+    even, odd = tl.split(tl.reshape(values, [values.numel // 4, 2, 2]))
     a, c = tl.split(even)
     b, d = tl.split(odd)
-    even = tl.join((a + b) + (c - d), (c + d) + (a - b))
-    odd = tl.join((a + b) - (c - d), (c + d) - (a - b))
-    return tl.reshape(tl.permute(tl.join(even, odd), [0, 2, 3, 1]), values.shape)
+    return a, b, c, d
+
+
+@triton.jit
+def _join4(fours: tl.tuple) -> tl.tensor:
+    return tl.join(tl.join(fours[0], fours[2]), tl.join(fours[1], fours[3]))
+
+
+@triton.jit
+def _mix4(values: tl.tensor) -> tl.tensor:
+    a, b, c, d = _split4(values)
+    return _join4(_butterfly(a, b, c, d))
+
+
+@triton.jit
+def _mix(values: tl.tensor, SIZE: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    """The rotation, unscaled, of each 4 or 16 values that lie STRIDE apart."""
+    COUNT: tl.constexpr = values.numel // (SIZE * STRIDE)
+    groups = tl.permute(tl.reshape(values, [COUNT, SIZE, STRIDE]), [0, 2, 1])
+    if SIZE == 4:
+        groups = _mix4(groups)
+    else:
+        a, b, c, d = _split4(groups)
+        a, b, c, d = _butterfly(a, b, c, d)
+        groups = _join4((_mix4(a), _mix4(b), _mix4(c), _mix4(d)))
+    groups = tl.reshape(groups, [COUNT, STRIDE, SIZE])
+    return tl.reshape(tl.permute(groups, [0, 2, 1]), values.shape)
 
 
 @triton.jit
 def rotate_and_shrink(values: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """The rotation of fp32 values, divided by the square root of GROUP."""
-    values = _butterflies(_butterflies(values, 1), 4)
-    if GROUP >= 64:
-        values = _butterflies(values, 16)
-    if GROUP >= 256:
-        values = _butterflies(values, 64)
+    values = _mix(values * (1 / GROUP), 16, 1)
+    if GROUP > 16:
+        values = _mix(values, GROUP // 16, 16)
     return values
 
 
 @triton.jit
 def encode(scaled: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
     """Adding 1.5 * 2**23 rounds to nearest even, and leaves the code in the lowest byte."""
-    shifted = tl.minimum(tl.maximum(scaled, -127.0), 127.0) + 12582912.0
+    shifted = tl.clamp(scaled, -127.0, 127.0) + 12582912.0
     return shifted.to(tl.int32, bitcast=True).to(tl.uint8)
 
 
