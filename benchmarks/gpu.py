@@ -77,7 +77,10 @@ def layer_cells(K: int, width: int, counts: list[int], names: list[str]) -> Iter
 
 def expert_cells(experts: int, K: int, width: int, counts: list[int]) -> Iterator[Cell]:
     stack = Experts(experts, K, width).bfloat16()
-    compiled = {name: prepare(name, stack) for name in ("bf16", "fused", "auto", "blockwise")}
+    compiled = {
+        name: prepare(name, stack)
+        for name in ("bf16", "fused", "auto", "blockwise", "int8", "mxfp4_weight_only")
+    }
     for rows in counts:
         x = torch.randn(rows, K, dtype=torch.bfloat16)
         loads = torch.randint(experts, (rows,), device=x.device).bincount(minlength=experts)

@@ -156,7 +156,7 @@ class CompiledGraph:
             variant = self.variants.get(tuple(plans.items()))
             passes = Rewrite(self.opened, plans, self.options.kernel, self.options.fusions)
             rewritten = variant.rewritten if variant else passes.run()
-            quantized, fp8_copies, stored = self._pack(rewritten, plans, weights, scope)
+            quantized, fp8_copies, stored = self._codes_and_scales(rewritten, plans, weights, scope)
             if variant is None:
                 variant = self._compile(rewritten, passes, inputs if tracing else None, quantized)
                 self.variants[tuple(plans.items())] = variant
@@ -184,7 +184,7 @@ class CompiledGraph:
         binding = self.bindings[key] = Binding(variant, quantized, fp8_copies, stored, anchors)
         return binding
 
-    def _pack(
+    def _codes_and_scales(
         self,
         rewritten: Rewritten,
         plans: dict[int, WeightPlan],
@@ -238,7 +238,7 @@ def _lower(
     quantized: Sequence[Tensor],
     options: dict[str, Any],
 ) -> Callable[..., Any]:
-    """`inputs` are examples of the original graph's inputs, and `packed` of the added ones."""
+    """`inputs` are examples of the original graph's inputs, and `quantized` of the added ones."""
     examples = [inputs[position] for position in rewritten.kept]
     examples += map(as_static_example, quantized)
     # Inductor may edit the graph it gets, and the report shows ours.

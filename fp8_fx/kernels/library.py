@@ -15,7 +15,8 @@ from fp8_fx.formats.fp8 import FP8
 from fp8_fx.kernels import reference
 from fp8_fx.kernels.config import quantizer_config
 from fp8_fx.kernels.devices import GPU, gpu_of
-from fp8_fx.kernels.launch import Launcher, Pointer, Quantizer
+from fp8_fx.kernels.launch import Quantizer
+from fp8_fx.kernels.launcher import Launcher, Pointer
 from fp8_fx.kernels.linear import fp8_dequantize
 from fp8_fx.kernels.problem import Operands, Problem, Runner
 

@@ -50,9 +50,8 @@ class Rewrite:
     """The passes, run on a copy of `original`."""
 
     original: fx.GraphModule
-    plans: Mapping[
-        int, WeightPlan
-    ]  # for the weights to quantize, by their position among the inputs
+    # For the weights to quantize, by their position among the inputs.
+    plans: Mapping[int, WeightPlan]
     kernel: str
     fusions: Collection[str]
 

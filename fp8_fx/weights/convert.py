@@ -112,9 +112,9 @@ def install(
     setting: Setting,
     dtype: torch.dtype,
 ) -> None:
-    """Make `packed` the weight of `users`. A tied embedding is not among them, and is kept.
+    """Make `quantized` the weight of `users`. A tied embedding is not among them, and is kept.
 
-    Of a sharded weight, `packed` is this rank's part.
+    Of a sharded weight, `quantized` is this rank's part.
     """
     first = catalog.modules[users[0].path]
     shard = FP8Weight(quantized, setting, is_transposed(first), dtype)
