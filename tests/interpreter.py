@@ -48,11 +48,17 @@ def run_ptx(asm, registers):
         a, b, c = (torch.from_numpy(each).view(dtype).double() for each in halves)
         return (a * b + c).to(dtype).view(torch.int16).numpy().view(np.uint32)
 
+    def logic(a, b, c, table):
+        """The three inputs' bits, with `a` highest, number a bit of the table."""
+        rows = ((a >> i & 1) * 4 + (b >> i & 1) * 2 + (c >> i & 1) for i in range(32))
+        return sum((table >> row & 1) << i for i, row in enumerate(rows))
+
     operations = {
         "mov.b32": lambda a: a,
         "prmt.b32": permute,
         "shl.b32": np.left_shift,
         "and.b32": np.bitwise_and,
+        "lop3.b32": logic,
         "fma.rn.f16x2": functools.partial(fma, torch.float16),
         "fma.rn.bf16x2": functools.partial(fma, torch.bfloat16),
     }

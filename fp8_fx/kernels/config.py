@@ -66,7 +66,7 @@ class Config(QuantizerConfig):
     promote_every: int | None  # FP8 tensor cores hand their sum over to fp32 after so many terms.
     promotes_steps: bool  # The same after each step, where the instruction cannot do it.
     unit_scaled_mma: bool  # FP8 codes go through the block-scaled instruction, with scales of one.
-    unpacks_pairs: bool  # e4m3 weights become 16-bit values two at a time, in inline PTX.
+    unpacks_pairs: bool  # 8-bit weights become 16-bit values two at a time, in inline PTX.
     waits_for_stores: bool  # On AMD, a barrier does not wait for a wave's stores.
     scale_stages: int | None  # Block scales are pipelined too, not only what tensor cores read.
     prefetch: bool
@@ -117,7 +117,7 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
     architecture, values = gpu.architecture, stores_values(problem, gpu)
     promotes = loop == "precise" and architecture.short_accumulator
     pipelines_scales = tile.swizzled or (loop == "blockwise" and architecture.async_mma)
-    old_nvidia = gpu.capability >= 80 and not gpu.has_fp8
+    casts_quickly = gpu.has_fp8 and format.tensor_cores != "int8"
     quantizer = replace(
         quantizer_config(problem, gpu, tile.num_warps, programs),
         stores_values=values,
@@ -151,7 +151,9 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
         promote_every=min(tile.BLOCK_K, 128) if promotes else None,
         promotes_steps=promotes and not architecture.async_mma,
         unit_scaled_mma=architecture.prefers_scaled_mma,
-        unpacks_pairs=old_nvidia and problem.input_dtype.itemsize == 2,
+        unpacks_pairs=gpu.capability >= 80
+        and not casts_quickly
+        and problem.input_dtype.itemsize == 2,
         waits_for_stores=not gpu.capability and not INTERPRETED,
         scale_stages=tile.num_stages if pipelines_scales else None,
         prefetch=tile.prefetch,

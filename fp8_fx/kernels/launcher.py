@@ -64,7 +64,7 @@ class Launcher:
     def __init__(self, problem: Problem, gpu: GPU, **options: int) -> None:
         self.problem, self.gpu, self.is_amd = problem, gpu, not gpu.capability
         self.options = options | ({"launch_pdl": True} if self.config.dependent_launch else {})
-        crowded = self.config.rotation > 1 or (problem.format.block_size and gpu.capability != 90)
+        crowded = self.config.rotation > 1 or problem.format.block_size
         if crowded and gpu.capability:
             self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.
         self.builds: dict[Any, Any] = {}  # by the alignment of each pointer

@@ -211,6 +211,8 @@ def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
     )
     if problem.gated and format.block_size and tile.BLOCK_M == FEW_TOKENS:  # short of registers
         tile = replace(tile, num_warps=8, BLOCK_K=BLOCK_K if gpu.architecture.async_mma else 64)
+    if loop == "dequantized" and format.tensor_cores == "int8" and tile.BLOCK_M == FEW_TOKENS:
+        tile = replace(tile, BLOCK_K=BLOCK_K if gpu.architecture.async_mma else 64)  # the same
     longer = replace(tile, BLOCK_K=256, num_stages=5 if tile.BLOCK_M < FEW_TOKENS else 3)
     return [
         tile,

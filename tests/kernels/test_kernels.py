@@ -227,6 +227,7 @@ def test_code_paths_of_other_cards(arch, name):
     [
         (SMALL_GPU.arch, "weight_only"),
         ("sm_80", "weight_only"),
+        (SMALL_GPU.arch, "int8_weight_only"),
         (SMALL_GPU.arch, "rowwise"),
         ("gfx942", "rowwise"),
     ],
@@ -236,6 +237,8 @@ def test_every_finite_code_decodes_exactly(arch, scheme, dtype):
         pytest.skip("needs the interpreter")
     bits = torch.arange(256, dtype=torch.uint8, device=DEVICE)
     codes = bits[bits & 0x7F != 0x7F].view(torch.float8_e4m3fn)[:, None]
+    if scheme == "int8_weight_only":
+        codes = bits.view(torch.int8)[:, None]
     if arch == "gfx942":  # As `prepare` leaves a weight there.
         codes = codes[codes.view(torch.uint8) != 0x80][:, None]
     setting = replace(BY_NAME["decode"].problem.setting, scheme=scheme)

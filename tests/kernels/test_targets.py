@@ -46,7 +46,7 @@ SAMPLES = {
         "|int8-decode|experts-rowwise-many|experts-blockwise-few"
     },
     "others": {
-        "sm_80": "weight-only-(decode|prefill-bf16)|nvfp4_weight_only-decode|int8-prefill",
+        "sm_80": "weight-only-(decode|prefill-bf16)|(nvfp4|int8)_weight_only-decode|int8-prefill",
         "sm_89": "prefill-(qkv|precise)|blockwise-decode",
         "sm_100": "prefill-qkv|nvfp4-(decode|prefill)",
         "sm_120": "decode-qkv|nvfp4-(decode|prefill)|mxfp4-few",
@@ -58,6 +58,7 @@ SAMPLES = {
 LONGEST_LOOPS = {
     ("sm_80", "weight-only-decode"): (260, 16),
     ("sm_80", "weight-only-prefill-bf16"): (460, 64),
+    ("sm_80", "int8_weight_only-decode"): (270, 16),
     ("sm_90", "nvfp4-prefill"): (330, 4),
     ("gfx942", "prefill-qkv"): (60, 8),
 }

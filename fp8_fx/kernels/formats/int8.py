@@ -67,6 +67,29 @@ def decode(codes: tl.tensor, scales: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
     return codes.to(tl.float32)
 
 
+def _unpacking(kind: str, base: int, minus_one: int) -> tl.constexpr:
+    """PTX from four codes to two pairs of 16-bit floats. The cast instruction is far slower.
+
+    A code is its low seven bits less its top bit. Each part goes into the low end of `base`, whose
+    last place is worth one, and the difference of the two floats is the code. Table 234 of `lop3`
+    is `x & y | z`.
+    """
+    pair = (
+        "prmt.b32 t, w, 0, {1}; lop3.b32 a, t, {2}, {4}, 234; lop3.b32 b, t, {3}, {4}, 234;"
+        " fma.rn.{5}x2 {0}, b, m, a;"
+    )
+    low, high = (
+        pair.format(*x, 0x007F007F, 0x00800080, base * 0x10001, kind)
+        for x in (("$0", 0x4140), ("$1", 0x4342))
+    )
+    constants = f"mov.b32 w, $2; mov.b32 m, {minus_one * 0x10001};"
+    return tl.constexpr(f"{{ .reg .b32 w, t, a, b, m; {constants} {low} {high} }}")
+
+
+TO_FP16 = _unpacking("f16", base=0x6400, minus_one=0xBC00)  # 2**10
+TO_BF16 = _unpacking("bf16", base=0x3700, minus_one=0xBF80)  # 2**7, less the gain of 2**24
+
+
 @triton.jit
 def multiply(
     x: tl.tensor,
@@ -76,7 +99,11 @@ def multiply(
     total: tl.tensor,
     CFG: tl.constexpr,
 ) -> tl.tensor:
-    if CFG.dequantizes:
+    if CFG.dequantizes and CFG.unpacks_pairs:
+        PTX: tl.constexpr = TO_FP16 if x.dtype == tl.float16 else TO_BF16
+        values = tl.inline_asm_elementwise(PTX, "=r,=r,r", [weight], x.dtype, is_pure=True, pack=4)
+        return tl.dot(values, x.T, total)
+    elif CFG.dequantizes:
         return multiply_values(x, decode(weight, scales, CFG), total, CFG)
     elif CFG.swap:
         return tl.dot(weight, x.T, total, out_dtype=tl.int32)
