@@ -8,7 +8,9 @@ import functools
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 FORMATS = {
@@ -113,6 +115,13 @@ def correct():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.flat[0]))
 
+    def with_constant_formats(self, a, a_scale, a_format, b, b_scale, b_format, *rest):
+        """Triton 3.6 expects the constants that its compiler makes of strings."""
+        a_format, b_format = tl.constexpr(a_format), tl.constexpr(b_format)
+        return check_scaled(self, a, a_scale, a_format, b, b_scale, b_format, *rest)
+
+    if triton.__version__.startswith("3.6"):
+        check_scaled, TritonSemantic.dot_scaled = TritonSemantic.dot_scaled, with_constant_formats
     tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8  # Triton 3.6 has no entry for fnuz.
     tl.inline_asm_elementwise = inline_asm
     builder.create_dot_scaled = dot_scaled

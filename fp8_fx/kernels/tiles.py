@@ -232,6 +232,8 @@ def _fit(tile: Tile, problem: Problem, gpu: GPU) -> Tile:
             tile = replace(tile, BLOCK_N=32 * format.code.packing)  # Eight-bit codes would spill.
         if loop == "dequantized" and problem.gated and not gpu.architecture.dependent_launch:
             tile = replace(tile, BLOCK_M=min(tile.BLOCK_M, 64))  # The input is in registers too.
+    if loop == "blockwise" and problem.gated and not gpu.capability:  # four accumulators
+        tile = replace(tile, BLOCK_M=min(tile.BLOCK_M, 64))
     aligned = problem.K // format.code.packing % 16 == 0
     tma = tile.tma and gpu.architecture.async_mma and aligned
     BLOCK_K = min(tile.BLOCK_K, max(1 << (problem.K - 1).bit_length(), 32))
