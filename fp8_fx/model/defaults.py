@@ -44,9 +44,8 @@ def _is_task_head(modules: Mapping[str, nn.Module], layer: str) -> bool:
         model: Any = modules.get(path)
         if _is_pretrained(model):
             scores = outputs <= 2 or outputs in _class_counts(model.config)
-            return (
-                scores and sum(map(_is_pretrained, model.modules())) > 1
-            )  # Else it is a backbone.
+            is_backbone = sum(map(_is_pretrained, model.modules())) == 1
+            return scores and not is_backbone
     return False
 
 

@@ -149,9 +149,8 @@ def test_a_corrupt_or_unwritable_cache_only_costs_a_tuning(choose, tmp_path, mon
     (file,) = (tmp_path / "tunings").iterdir()
     file.write_bytes(b"\xff\x00split")
     assert choose((3, 1, 2)) == "fused b"
-    monkeypatch.setattr(
-        store, "cache_folder", lambda: file
-    )  # Not a folder, so not even root can write.
+    # Not a folder, so not even root can write.
+    monkeypatch.setattr(store, "cache_folder", lambda: file)
     assert choose((3, 2, 1)) == "split a"
 
 
