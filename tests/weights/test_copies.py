@@ -15,6 +15,7 @@ from torch import nn
 
 import fp8_fx
 from fp8_fx.model import catalog
+from fp8_fx.weights import copies, packing, watch
 from fp8_fx.weights.copies import fp8_copies
 from tests.helpers import (
     Layer,
@@ -249,10 +250,12 @@ def test_an_interrupt_at_any_step_leaves_no_weight_stale(requantizing):
     fast = compiled(model)
     fast(X)
 
+    files = {module.__file__ for module in (copies, packing, watch)}
+
     def interrupted_at(count):
         def trace(frame, event, argument):
             nonlocal count
-            if not frame.f_code.co_filename.endswith(("watch.py", "shadow.py", "packing.py")):
+            if frame.f_code.co_filename not in files:
                 return None
             # Leaving `with lock` is one step for a real signal, and has a line event of its own.
             line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
