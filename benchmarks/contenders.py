@@ -102,7 +102,7 @@ def _torchao(module: nn.Module) -> None:
 
 
 def _ours(**options: Any) -> dict[str, Any]:
-    return {"backend": "fp8_fx", "options": options}
+    return {"backend": "fp8_fx", "options": {"strict": True, **options}}
 
 
 def _scheme(scheme: str) -> tuple[Callable[[nn.Module], Any], dict[str, Any]]:
