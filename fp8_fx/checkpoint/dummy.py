@@ -20,7 +20,7 @@ _WEIGHT_AMAX, _INPUT_AMAX = 0.04, 16.0
 
 
 def random_entries(catalog: Catalog, quant: QuantConfig | None) -> dict[str, Entry]:
-    """The linears' weights, as the producer of `format` would have stored them."""
+    """The linears' weights, as the producer of `quant` would have stored them."""
     linears = dict(catalog.linears())
     places = {name: each for name, each in names.places_of(catalog).items() if each in linears}
     distinct = {id(linears[place]): name for name, place in places.items()}.values()

@@ -3,7 +3,6 @@
 import copy
 import functools
 import re
-import sys
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -11,16 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fp8_fx.checkpoint.files import Entry
+from fp8_fx.model.defaults import is_pretrained
 
 
 class Found(NamedTuple):
     converter: Any  # None where an entry is only renamed
     pieces: list[list[Entry]]  # the entries that match each of its patterns
-
-
-def is_pretrained(model: nn.Module) -> bool:
-    module = sys.modules.get("transformers.modeling_utils")
-    return module is not None and isinstance(model, module.PreTrainedModel)
 
 
 def translate(

@@ -17,6 +17,7 @@ from fp8_fx.checkpoint.weight import Weight
 from fp8_fx.compat.sharding import is_sharded, is_under_fsdp, local, local_indices
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed, join
+from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.weights.convert import ADDED_BIAS, is_convertible
 from fp8_fx.weights.packing import misfit
 from fp8_fx.weights.tensor import FP8Weight
@@ -158,7 +159,7 @@ class _Planner:
         for path, module in self.catalog.modules.items():
             for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 if buffer.is_meta and id(buffer) not in planned:
-                    if not huggingface.is_pretrained(self.catalog.modules[""]):
+                    if not is_pretrained(self.catalog.modules[""]):
                         raise ValueError(
                             f"{join(path, attribute)!r} is on the meta device, and checkpoints "
                             "hold no buffer that is not persistent. Compute it before loading."

@@ -18,6 +18,7 @@ from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.model.catalog import Catalog, join
+from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.weights.convert import ADDED_BIAS
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -41,7 +42,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     stale = [] if file == path else _earlier_files(path)
     if quantization is None:
         warnings.warn("fp8_fx saves no quantized weight. Call quantize_ first.", stacklevel=2)
-    for note, layers in compressed.notes.items() if huggingface.is_pretrained(model) else ():
+    for note, layers in compressed.notes.items() if is_pretrained(model) else ():
         warnings.warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.", stacklevel=2)
     # The weights hold their own description, so replacing them is the one step that counts.
     with files.replacing(file.parent, first=file.name) as scratch:
@@ -127,7 +128,7 @@ def _configs(
 ) -> dict[str, dict[str, Any]]:
     """The JSON files to write beside the weights, by name."""
     configs = {}
-    if huggingface.is_pretrained(model):
+    if is_pretrained(model):
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
         named = model.named_modules()

@@ -129,7 +129,7 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
         quantizers=quantizers,
         dequantizes=loop == "dequantized",
         x_packing=1 if problem.weight_only or values else format.code.packing,
-        block_rows=1 if problem.scales_by_row else format.block_rows,
+        block_rows=problem.block_rows,
         weights=len(problem.Ns),
         experts=problem.experts,
         grouped=problem.grouped,

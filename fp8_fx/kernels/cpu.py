@@ -93,7 +93,7 @@ class Dense:
         whole_numbers = [
             *(problem.K, len(problem.Ns), *[*problem.Ns, *absent][:MAX_SIBLINGS]),
             *[*(_DTYPES[each] for each in problem.biases), *absent][:MAX_SIBLINGS],
-            1 if problem.scales_by_row else problem.format.block_rows,
+            problem.block_rows,
             _DTYPES[None if problem.prequantized else problem.input_dtype],
             *(_DTYPES[problem.dtype], _DTYPES[problem.residual]),
             not (problem.weight_only or problem.prequantized),

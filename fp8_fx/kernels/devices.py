@@ -28,10 +28,7 @@ class Architecture:
 
 
 _HOPPER = Architecture(
-    tensor_cores=(
-        "int8",
-        "fp8",
-    ),
+    tensor_cores=("int8", "fp8"),
     async_mma=True,
     dependent_launch=True,
     short_accumulator=True,
@@ -44,10 +41,7 @@ ARCHITECTURES = {
     "sm_80": Architecture(flops=2.3e12),
     "sm_86": Architecture(),
     "sm_89": Architecture(
-        tensor_cores=(
-            "int8",
-            "fp8",
-        ),
+        tensor_cores=("int8", "fp8"),
         short_accumulator=True,
     ),
     "sm_90": _HOPPER,
@@ -59,10 +53,7 @@ ARCHITECTURES = {
         tensor_cores=_MICROSCALED, dependent_launch=True, prefers_scaled_mma=True
     ),
     "gfx942": Architecture(
-        tensor_cores=(
-            "int8",
-            "fp8",
-        ),
+        tensor_cores=("int8", "fp8"),
         fnuz=True,
         flops=3.4e12,
     ),
@@ -130,7 +121,7 @@ def gpu_of(device: torch.device) -> GPU:
 
 
 def scheme_on(gpu: GPU, scheme: str) -> str:
-    """The scheme that `card` runs when asked for `scheme`."""
+    """The scheme that `gpu` runs when asked for `scheme`."""
     inputs = SCHEMES[scheme].inputs
     if gpu.has_fp8 or inputs is None or inputs.tensor_cores in gpu.architecture.tensor_cores:
         return scheme

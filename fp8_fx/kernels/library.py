@@ -100,7 +100,7 @@ class Dequantized(Launcher):
             pointer(block_scales[0], self.block_scale) if block_scales else None,
             pointer(values),
             N,
-            1 if self.problem.scales_by_row else self.problem.format.block_rows,
+            self.problem.block_rows,
             self.config,
         ]
 

@@ -64,6 +64,11 @@ class Problem:
         return self.setting.weight_format
 
     @property
+    def block_rows(self) -> int:
+        """How many rows of these weights share a block scale."""
+        return 1 if self.scales_by_row else self.format.block_rows
+
+    @property
     def weight_only(self) -> bool:
         return self.setting.input_format is None
 

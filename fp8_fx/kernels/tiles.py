@@ -209,10 +209,12 @@ def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
         split_k=max(repaid, default=1),
         private_input=one_token and count <= gpu.processors,
     )
-    if problem.gated and format.block_size and tile.BLOCK_M == FEW_TOKENS:  # short of registers
-        tile = replace(tile, num_warps=8, BLOCK_K=BLOCK_K if gpu.architecture.async_mma else 64)
-    if loop == "dequantized" and format.tensor_cores == "int8" and tile.BLOCK_M == FEW_TOKENS:
-        tile = replace(tile, BLOCK_K=BLOCK_K if gpu.architecture.async_mma else 64)  # the same
+    if tile.BLOCK_M == FEW_TOKENS:  # Two kinds of loop run short of registers at this height.
+        shorter = BLOCK_K if gpu.architecture.async_mma else 64
+        if problem.gated and format.block_size:
+            tile = replace(tile, num_warps=8, BLOCK_K=shorter)
+        elif loop == "dequantized" and format.tensor_cores == "int8":
+            tile = replace(tile, BLOCK_K=shorter)
     longer = replace(tile, BLOCK_K=256, num_stages=5 if tile.BLOCK_M < FEW_TOKENS else 3)
     return [
         tile,
@@ -285,10 +287,8 @@ def quantizer_tile(problem: Problem, num_warps: int, programs: int) -> tuple[int
     format, threads = problem.format, num_warps * 32
     # 256 bytes a thread in vector loads; a thread that loads single elements holds fewer.
     capacity = threads * (16 if problem.K % 16 else 256 // problem.input_dtype.itemsize)
-    if (
-        format.block_size or format.per_tensor or problem.norm or format.rotation(problem.K) > 1
-    ):  # They hold fp32.
-        capacity = min(capacity, threads * 32)
+    if format.block_size or format.per_tensor or problem.norm or format.rotation(problem.K) > 1:
+        capacity = min(capacity, threads * 32)  # These hold their values in fp32.
     columns = max(min(1 << (problem.K - 1).bit_length(), capacity), format.block_size)
     tokens = problem.M * (problem.experts if problem.grouped else 1)
     rows = 1 << (math.ceil(tokens / programs) - 1).bit_length()

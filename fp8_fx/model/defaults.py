@@ -1,6 +1,7 @@
 """The layers that stay unquantized unless a recipe names them: heads, routers and adapters."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -42,15 +43,17 @@ def _is_task_head(modules: Mapping[str, nn.Module], layer: str) -> bool:
     while outputs and path:
         path = path.rpartition(".")[0]
         model: Any = modules.get(path)
-        if _is_pretrained(model):
+        if is_pretrained(model):
             scores = outputs <= 2 or outputs in _class_counts(model.config)
-            is_backbone = sum(map(_is_pretrained, model.modules())) == 1
+            is_backbone = sum(map(is_pretrained, model.modules())) == 1
             return scores and not is_backbone
     return False
 
 
-def _is_pretrained(module: nn.Module | None) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+def is_pretrained(model: nn.Module | None) -> bool:
+    """Whether it is a model of transformers, which this does not import."""
+    module = sys.modules.get("transformers.modeling_utils")
+    return module is not None and isinstance(model, module.PreTrainedModel)
 
 
 def _class_counts(config: Any) -> list[Any]:

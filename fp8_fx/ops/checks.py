@@ -47,7 +47,7 @@ def validate(problem: Problem, operands: Operands, weights: Sequence[Any], kerne
         )
         _require_tensor("scales", operands.scales[index], torch.float32, *stack, N, 1)
         if format.block_scale:
-            rows = N if problem.scales_by_row else -(-N // format.block_rows)
+            rows = -(-N // problem.block_rows)
             given = operands.block_scales[index] if operands.block_scales else None
             _require_tensor("block_scales", given, format.block_scale.dtype, *stack, rows, blocks)
         require(bias is None or bias.shape == (*stack, N), "a bias must be [N] or [E, N]")

@@ -25,9 +25,8 @@ class Product(NamedTuple):
     bias: Any = None
     ends: Any = None  # where each expert's tokens end
     owners: Any = None  # each token's expert
-    plain: bool = (
-        True  # It has no `alpha`, `beta`, `out` or other argument that changes the result.
-    )
+    # It has no `alpha`, `beta`, `out` or other argument that changes the result.
+    plain: bool = True
 
 
 def product_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Product:

@@ -67,5 +67,5 @@ def _aligned(rows: list[dict[str, str]]) -> list[str]:
     """Columns that are empty throughout are left out."""
     headings = [key for key in rows[0] if any(row[key] for row in rows)] if rows else []
     lines = [headings, *([row[key] for key in headings] for row in rows)]
-    Ns = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(str.ljust, line, Ns)).rstrip() for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]

@@ -146,7 +146,7 @@ def _exact_values(problem: Problem, M: int, dice: _Dice, noisy: bool = True) -> 
 
 
 def _exact_weight(problem: Problem, stack: list[int], N: int, dice: _Dice) -> Quantized:
-    format = replace(problem.format, block_rows=1) if problem.scales_by_row else problem.format
+    format = replace(problem.format, block_rows=problem.block_rows)
     weight = format.empty((*stack, N, problem.K), dice.device)
     # Scales of few bits keep the reference exact where the user has turned TF32 on.
     weight.scale.copy_(dice.whole(8, 15, *stack, N, 1) / 2 ** (3 + problem.K.bit_length() // 2))

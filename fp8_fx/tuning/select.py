@@ -23,10 +23,6 @@ class Choice(NamedTuple):
     runner: Runner
     final: bool = True  # False during CUDA-graph capture, where nothing can be checked or timed
 
-    @property
-    def kernel(self) -> str:
-        return self.name.split()[0]
-
 
 def kernel_on(device: torch.device, kernel: str) -> str:
     """What the `kernel` option comes to on `device`, before any check or timing."""

@@ -48,9 +48,8 @@ def _multiply(x: Any, weight: Any, bias: Any, flipped: bool) -> Tensor | None:
     if call is None or (scale is None) == call[1] or not x.is_contiguous():
         return None
     block_scales = () if weight.block_scales is None else (weight.block_scales,)
-    return launch(call[0], x, (weight.codes,), (weight.scale,), (bias,), scale, None, block_scales)[
-        0
-    ]
+    (y,) = launch(call[0], x, (weight.codes,), (weight.scale,), (bias,), scale, None, block_scales)
+    return y
 
 
 def _describe(

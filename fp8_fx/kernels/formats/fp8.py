@@ -94,6 +94,16 @@ TO_BF16 = _unpacking("bf16", shift=4, mask=0x87F0, factor=0x6F80)  # 2**120, les
 
 
 @triton.jit
+def multiply_unpacked(
+    x: tl.tensor, codes: tl.tensor, total: tl.tensor, FP16: tl.constexpr, BF16: tl.constexpr
+) -> tl.tensor:
+    """FP16 and BF16 are the PTX that turns four codes into values of that type."""
+    PTX: tl.constexpr = FP16 if x.dtype == tl.float16 else BF16
+    values = tl.inline_asm_elementwise(PTX, "=r,=r,r", [codes], x.dtype, is_pure=True, pack=4)
+    return tl.dot(values, x.T, total)
+
+
+@triton.jit
 def multiply_values(
     x: tl.tensor, values: tl.tensor, total: tl.tensor, CFG: tl.constexpr
 ) -> tl.tensor:
@@ -114,9 +124,7 @@ def multiply(
 ) -> tl.tensor:
     """These are block scales, or None. Row scales wait for the epilogue."""
     if CFG.unpacks_pairs:
-        PTX: tl.constexpr = TO_FP16 if x.dtype == tl.float16 else TO_BF16
-        values = tl.inline_asm_elementwise(PTX, "=r,=r,r", [weight], x.dtype, is_pure=True, pack=4)
-        return tl.dot(values, x.T, total)
+        return multiply_unpacked(x, weight, total, TO_FP16, TO_BF16)
     elif CFG.dequantizes:
         return multiply_values(x, from_e4m3(weight), total, CFG)
     else:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8_fx.kernels.formats.fp8 import multiply_values
+from fp8_fx.kernels.formats.fp8 import multiply_unpacked, multiply_values
 
 
 @triton.jit
@@ -100,9 +100,7 @@ def multiply(
     CFG: tl.constexpr,
 ) -> tl.tensor:
     if CFG.dequantizes and CFG.unpacks_pairs:
-        PTX: tl.constexpr = TO_FP16 if x.dtype == tl.float16 else TO_BF16
-        values = tl.inline_asm_elementwise(PTX, "=r,=r,r", [weight], x.dtype, is_pure=True, pack=4)
-        return tl.dot(values, x.T, total)
+        return multiply_unpacked(x, weight, total, TO_FP16, TO_BF16)
     elif CFG.dequantizes:
         return multiply_values(x, decode(weight, scales, CFG), total, CFG)
     elif CFG.swap:
