@@ -11,7 +11,7 @@ from fp8_fx.checkpoint import huggingface
 from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.stored import PACKED
 from fp8_fx.compat.dynamo import plain_name
-from fp8_fx.model.catalog import Catalog, Place, holds_experts, join
+from fp8_fx.model.catalog import Catalog, Place, expert_weights, join
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -114,7 +114,7 @@ def aliases(catalog: Catalog, place: Place, entry: Entry) -> list[str]:
     """All that a quantization config may call a layer, from the most specific on."""
     module = catalog.modules[place.path]
     kinds = [kind.__name__ for kind in type(module).__mro__]
-    return [layer_of(entry), place.layer, *kinds, *(["Linear"] if holds_experts(module) else [])]
+    return [layer_of(entry), place.layer, *kinds, *(["Linear"] if expert_weights(module) else [])]
 
 
 def fused_heights(catalog: Catalog, place: Place, entry: Entry, packing: int) -> list[int]:

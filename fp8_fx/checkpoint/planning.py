@@ -169,7 +169,7 @@ class _Planner:
     def _weight(self, name: str, place: Place, tensor: Tensor) -> Weight:
         source, module = self.sources[name], self.catalog.modules[place.path]
         groups = [[self._stored(each, place, tensor) for each in group] for group in source.groups]
-        transposed = self.catalog.is_linear(place) and is_transposed(module)
+        transposed = self.catalog.is_linear(place) and is_transposed(module, place.attribute)
         weight = Weight(groups, source.per_expert, local_indices(tensor), transposed)
         if transposed and weight.encoding and not (self.quant and self.quant.oriented):
             raise ValueError(

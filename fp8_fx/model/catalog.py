@@ -23,6 +23,12 @@ ATTACHED = "_fp8_fx_recipe"
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # Parameters with such names are looked up or added, though they have the shape of a matrix.
 _NOT_MULTIPLIED = re.compile(r"bias|embed|pos|token|table|latent|query$|^A_log$|^D$")
+_UNMARKED_EXPERTS = {
+    "Llama4TextExperts": {"gate_up_proj": True, "down_proj": True},
+    "JetMoeParallelExperts": {"weight": False},
+    # Each is one matrix, of which an expert uses a range of rows.
+    "DbrxExpertGLU": {"w1": False, "v1": False, "w2": True},
+}
 _SELECT_IT = "To quantize it, give it a recipe key of its own."
 
 
@@ -54,14 +60,17 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
-def holds_experts(module: nn.Module) -> bool:
-    """transformers marks each module of stacked experts with the order of their dimensions."""
-    return hasattr(module, "is_transposed") and hasattr(module, "down_proj")
+def expert_weights(module: nn.Module) -> Mapping[str, bool]:
+    """The weights of a module of experts, and whether each is [inputs, outputs]."""
+    # transformers marks most such modules with the order of their dimensions.
+    if hasattr(module, "is_transposed") and hasattr(module, "down_proj"):
+        return dict.fromkeys(("gate_up_proj", "gate_proj", "up_proj", "down_proj"), bool(module.is_transposed))
+    return _UNMARKED_EXPERTS.get(type(module).__name__, {})
 
 
-def is_transposed(module: nn.Module) -> bool:
-    """Whether a module's matrices are [inputs, outputs]."""
-    return is_conv1d(module) or (holds_experts(module) and bool(module.is_transposed))
+def is_transposed(module: nn.Module, attribute: str = "weight") -> bool:
+    """Whether a module's matrix is [inputs, outputs]."""
+    return is_conv1d(module) or expert_weights(module).get(attribute, False)
 
 
 def _offloads(hook: Any) -> bool:
@@ -133,7 +142,7 @@ class Catalog:
         """Whether a weight is known to be a linear's without seeing a graph."""
         module = self.modules[place.path]
         projects = isinstance(module, nn.MultiheadAttention) and "weight" in place.attribute
-        stacked = holds_experts(module) and place.attribute.endswith("_proj")
+        stacked = place.attribute in expert_weights(module)
         return projects or stacked or (is_linear(module) and place.attribute == "weight")
 
     def linears(self) -> Iterator[tuple[Place, Tensor]]:

@@ -22,3 +22,7 @@ def usage_of(codes: Tensor) -> Usage:
     """Shared by all views of the same codes."""
     storage = codes.untyped_storage()
     return _usages.get(storage) or _usages.setdefault(storage, Usage())
+
+
+def share_usage(codes: Tensor, moved: Tensor) -> None:
+    _usages[moved.untyped_storage()] = usage_of(codes)

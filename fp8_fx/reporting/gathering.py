@@ -93,7 +93,7 @@ def _from_weight(catalog: Catalog, place: Place) -> Layer:
     """The record of a matrix for which no graph speaks."""
     whole = catalog.tensor_at(place)
     weight, decision = local(whole), catalog.decide(whole, catalog.users(whole))
-    shape = oriented(weight.shape, is_transposed(catalog.modules[place.path]))
+    shape = oriented(weight.shape, is_transposed(catalog.modules[place.path], place.attribute))
     size = weight.numel() * weight.itemsize
     layer = Layer(place.layer, shape, weight.device, size, size, key=decision.key)
     if isinstance(weight, FP8Weight):

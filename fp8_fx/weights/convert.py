@@ -15,7 +15,7 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_transposed, own_matrices
 from fp8_fx.model.records import Reason
 from fp8_fx.weights.copies import fits, fp8_copies
-from fp8_fx.weights.layers import NVFP4Linear
+from fp8_fx.weights.layers import NVFP4Linear, extra_repr, override
 from fp8_fx.weights.packing import misfit, oriented, quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -50,7 +50,8 @@ def obstacle(catalog: Catalog, place: Place, setting: Setting) -> Reason | None:
     if not is_convertible(weight):
         why = "its weight is empty, a buffer, or of a tensor subclass"
         return Reason(why, "Make it an ordinary parameter.")
-    return misfit(setting, oriented(local(weight).shape, is_transposed(module))[-1])
+    shape = oriented(local(weight).shape, is_transposed(module, place.attribute))
+    return misfit(setting, shape[-1])
 
 
 def plan_conversion(catalog: Catalog) -> dict[Place, tuple[Setting, list[Place]]]:
@@ -96,7 +97,7 @@ def quantize_in_place(catalog: Catalog, quantizer: WeightQuantizer | None = None
     for first, (setting, users) in planned.items():
         module = catalog.modules[first.path]
         weight = local(getattr(module, first.attribute))
-        weight = weight.mT if is_transposed(module) else weight
+        weight = weight.mT if is_transposed(module, first.attribute) else weight
         quantized = (
             quantizer(first, module, weight, setting)
             if quantizer
@@ -117,16 +118,21 @@ def install(
     Of a sharded weight, `quantized` is this rank's part.
     """
     first = catalog.modules[users[0].path]
-    shard = FP8Weight(quantized, setting, is_transposed(first), dtype)
+    shard = FP8Weight(quantized, setting, is_transposed(first, users[0].attribute), dtype)
     weight = nn.Parameter(sharded_like(getattr(first, users[0].attribute), shard), False)
     for place in users:
-        holder = catalog.modules[place.path]
-        if not any(isinstance(local(each), FP8Weight) for each in own_matrices(holder).values()):
-            holder.register_load_state_dict_pre_hook(convert_assigned)
-        setattr(holder, place.attribute, weight)
-        fp8_copies.pop(holder, None)
-        if setting.weight_format == NVFP4 and type(holder) is nn.Linear:
-            holder.__class__ = NVFP4Linear
+        assign(catalog.modules[place.path], place.attribute, weight)
+
+
+def assign(holder: nn.Module, attribute: str, weight: nn.Parameter) -> None:
+    """Give a module a converted weight, and what it needs to load and print as converted."""
+    if "extra_repr" not in vars(holder):
+        holder.register_load_state_dict_pre_hook(convert_assigned)
+        override(holder, extra_repr)
+    setattr(holder, attribute, weight)
+    fp8_copies.pop(holder, None)
+    if local(weight).setting.weight_format == NVFP4 and type(holder) is nn.Linear:
+        holder.__class__ = NVFP4Linear
 
 
 def convert_assigned(

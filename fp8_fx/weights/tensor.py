@@ -19,13 +19,20 @@ from fp8_fx.compat.tensors import (
 )
 from fp8_fx.formats.format import Quantized, as_bytes
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.ops.usage import usage_of
+from fp8_fx.ops.usage import share_usage, usage_of
+from fp8_fx.kernels.devices import gpu_of
 from fp8_fx.weights.eager import SHORTCUTS
 from fp8_fx.weights.packing import oriented, prepare, quantize_weight, write
 from fp8_fx.weights.products import PRODUCTS
 
 FORMAT_VERSION = 2
 _OTHER_PRODUCTS = ("mv", "addmv", "baddbmm", "addbmm", "convolution")
+_NOT_ONE_ARRAY = (
+    "An FP8 weight is several tensors, codes and scales, so it has no single array of bytes. "
+    "Save it with fp8_fx.save or torch.save. Offload it to the CPU, not to disk, or give the "
+    "modules that must go to disk the recipe entry None."
+)
+_DEFAULT = Setting()
 Layout = tuple[Sequence[int], Sequence[int], int]
 
 
@@ -48,12 +55,15 @@ class FP8Weight(Tensor):
 
     def __new__(
         cls,
-        quantized: Quantized,
-        setting: Setting,
-        transposed: bool,
-        dtype: torch.dtype,
+        quantized: "Quantized | FP8Weight",
+        setting: Setting = _DEFAULT,
+        transposed: bool = False,
+        dtype: torch.dtype = torch.float32,
         layout: Layout | None = None,
+        requires_grad: bool = False,
     ) -> "FP8Weight":
+        if isinstance(quantized, FP8Weight):  # accelerate calls a parameter's type on its new value.
+            return torch.nn.Parameter(quantized, requires_grad)  # type: ignore[return-value]
         shape = oriented(quantized.shape, transposed)
         steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
         size, stride, offset = layout or (shape, steps, 0)
@@ -99,22 +109,48 @@ class FP8Weight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """PyTorch's own setter would swap the metadata and silently keep the old codes."""
+        """Take over another FP8 weight's storage, as offloading does, or quantize plain values."""
+        if isinstance(value, FP8Weight):
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]  # This sets only the metadata.
+            _, self.codes, self.scale, self.block_scales, self.input_scale = value.quantized
+            self.setting, self.transposed, self.launches = value.setting, value.transposed, {}
+            return
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise _refusal("assigning `.data` of another shape, dtype or device")
         with torch.no_grad():
             self.copy_(value)
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "FP8Weight":
+        """The same view of what `function` makes of the codes and of each scale."""
+        quantized = self.quantized.map(function)
+        return FP8Weight(quantized, self.setting, self.transposed, self.dtype, self.view_layout)
+
     def share_memory_(self) -> "FP8Weight":
         self.quantized.map(Tensor.share_memory_)
         return self
 
+    def pin_memory(self) -> "FP8Weight":  # type: ignore[override]
+        pinned = self.map(Tensor.pin_memory)
+        share_usage(self.codes, pinned.codes)
+        return pinned
+
+    def is_pinned(self) -> bool:  # type: ignore[override]
+        return all(each.is_pinned() for each in self.quantized.tensors.values())
+
+    def record_stream(self, stream: Any) -> None:  # type: ignore[override]
+        for each in self.quantized.tensors.values():
+            each.record_stream(stream)
+
+    def data_ptr(self) -> int:
+        """accelerate takes tensors with the same address for one, and a wrapper's own is zero."""
+        return self.codes.data_ptr()
+
     def storage(self) -> Any:
         """safetensors asks for this, and would fail with a message about invalid storage."""
-        raise RuntimeError(
-            "An FP8 weight is several tensors, codes and scales. Save it with "
-            "fp8_fx.save or torch.save, not with safetensors or save_pretrained."
-        )
+        raise RuntimeError(_NOT_ONE_ARRAY)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        raise RuntimeError(_NOT_ONE_ARRAY)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FP8Weight({self.setting.scheme}, {list(self.shape)}, {self.dtype}, {self.device})"
@@ -212,7 +248,7 @@ def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
 
     def wrap(view: Tensor) -> FP8Weight:
         if view.dtype != weight.dtype:
-            raise _refusal("a view of its bits")
+            raise RuntimeError(_NOT_ONE_ARRAY)
         layout = (view.shape, view.stride(), int(view.storage_offset()))
         with torch.inference_mode(weight.is_inference()):
             return FP8Weight(
@@ -233,8 +269,12 @@ def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
     if not (weight.is_whole and dtype.is_floating_point):
         return NotImplemented
     device = options.get("device") or weight.device
-    quantized = weight.quantized.map(lambda each: each.to(device, copy=True))
-    quantized = quantized if device == weight.device else prepare(quantized)
+    non_blocking = options.get("non_blocking", False)
+    quantized = weight.quantized.map(lambda each: each.to(device, None, non_blocking, copy=True))
+    if device != weight.device:
+        share_usage(weight.codes, quantized.codes)  # An offloaded layer's report must survive moves.
+        if gpu_of(quantized.codes.device).architecture.fnuz:
+            prepare(quantized)
     return FP8Weight(quantized, weight.setting, weight.transposed, dtype)
 
 
