@@ -1,10 +1,8 @@
-"""The files of a checkpoint: finding, reading and replacing them."""
+"""The files of a checkpoint: finding and reading them."""
 
 import contextlib
 import functools
 import json
-import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -19,6 +17,8 @@ GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+MAX_JSON_BYTES, MAX_JSON_DEPTH = 64 * 2**20, 32
 _DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32,
     "U64": torch.uint64, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32,
@@ -39,16 +39,48 @@ class Entry(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name!r} ({str(self.dtype).removeprefix('torch.')} {list(self.shape)})"
 
+    def empty(self) -> Tensor:
+        """A stand-in on the meta device."""
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def then(self, function: Callable[[Tensor], Tensor]) -> "Entry":
+        """The entry that holds what `function` makes of this one."""
+        result = function(self.empty())
+        return Entry(self.name, result.dtype, tuple(result.shape), lambda: function(self.read()))
+
 
 def read_json(file: Path) -> dict[str, Any]:
     """The object in a file. A file that does not exist counts as empty."""
+    if not file.exists():
+        return {}
+    with file.open("rb") as stream:
+        return parse_json(stream.read(MAX_JSON_BYTES + 1), str(file))
+
+
+def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+    """`origin` names the text in errors."""
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(f"{origin} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
+    too_deep = f"is nested deeper than the limit of {MAX_JSON_DEPTH} levels."
     try:
-        value = json.loads(file.read_bytes()) if file.exists() else {}
+        value = json.loads(text)
     except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}.") from None
+        raise ValueError(f"{origin} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{origin} {too_deep}") from None
     if not isinstance(value, dict):
-        raise ValueError(f"{file} must hold a JSON object.")
+        raise ValueError(f"{origin} must hold a JSON object.")
+    for key, each in value.items():
+        if _nests(each, MAX_JSON_DEPTH):
+            raise ValueError(f"{key!r} in {origin} {too_deep}")
     return value
+
+
+def _nests(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return levels == 1 or any(_nests(each, levels - 1) for each in inner)
 
 
 def write_json(file: Path, value: dict[str, Any]) -> None:
@@ -56,12 +88,12 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: Path) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
+def open_checkpoint(path: Path, variant: str | None = None) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
     """The tensors and the metadata of a safetensors file, an index, or a folder with either.
 
     The files stay open, so that a save to the same path cannot swap them halfway.
     """
-    path = _main_file(path) if path.is_dir() else path
+    path = _main_file(path, variant) if path.is_dir() else path
     entries: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
     with contextlib.ExitStack() as streams:
@@ -82,20 +114,30 @@ def open_checkpoint(path: Path) -> Iterator[tuple[dict[str, Entry], dict[str, st
 
 
 def shards_in(index: Path) -> list[Path]:
-    names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    if not names or any(Path(name).name != name for name in names):
+    listed = read_json(index).get("weight_map")
+    names = listed.values() if isinstance(listed, dict) else ()
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise ValueError(f"The 'weight_map' of {index} must name files in the same folder.")
-    return [index.parent / name for name in names]
+    return [index.parent / name for name in sorted(set(names))]
 
 
-def _main_file(folder: Path) -> Path:
-    for pattern in (WEIGHTS, INDEX, "*.safetensors.index.json", "*.safetensors"):
+def main_names(variant: str | None = None) -> list[str]:
+    """What the weights or their index may be called, in the order of preference."""
+    tag = f".{variant}" if variant else ""
+    forms = (f"{{}}{tag}.safetensors", f"{{}}.safetensors.index{tag}.json")
+    return [form.format(Path(name).stem) for name in (WEIGHTS, DIFFUSERS_WEIGHTS) for form in forms]
+
+
+def _main_file(folder: Path, variant: str | None) -> Path:
+    others = () if variant else ("*.safetensors.index.json", "*.safetensors")
+    for pattern in (*main_names(variant), *others):
         found = sorted(folder.glob(pattern))
         if len(found) > 1:
             raise ValueError(f"{folder} holds {[each.name for each in found]}. Name one of them.")
         if found:
             return found[0]
-    raise FileNotFoundError(f"{folder} holds no safetensors file. Pickled weights are never read.")
+    wanted = f"safetensors file of the variant {variant!r}" if variant else "safetensors file"
+    raise FileNotFoundError(f"{folder} holds no {wanted}. Pickled weights are never read.")
 
 
 def _header(file: Path, stream: BinaryIO) -> tuple[dict[str, Any], int]:
@@ -119,17 +161,3 @@ def _map(stream: BinaryIO, offset: int, dtype: torch.dtype, shape: tuple[int, ..
     pages = numpy.memmap(stream, numpy.uint8, "c", offset, (size,))
     aligned = pages.copy() if offset % dtype.itemsize else pages
     return torch.from_numpy(aligned).view(dtype).view(shape)
-
-
-@contextlib.contextmanager
-def replacing(folder: Path, first: str) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` once all are on disk, `first` first."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".fp8_fx-", dir=folder) as scratch:
-        yield Path(scratch)
-        files = sorted(Path(scratch).iterdir(), key=lambda file: file.name != first)
-        for file in files:
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
-        for file in files:
-            file.replace(folder / file.name)

@@ -54,6 +54,14 @@ def stacks_experts(converter: Any) -> bool:
     return len(converter.target_patterns) == 1 and steps in ([stack], [stack, fuse])
 
 
+def transposes_stack(converter: Any) -> bool:
+    steps = [
+        (type(each).__name__, getattr(each, "dim0", None), getattr(each, "dim1", None))
+        for each in converter.operations
+    ]
+    return steps == [("Transpose", 1, 2)]
+
+
 def convert(model: Any, name: str, found: Found) -> list[Entry]:
     """The tensors that any other conversion makes. Each runs it when it is read."""
     if not all(found.pieces):
@@ -66,7 +74,7 @@ def convert(model: Any, name: str, found: Found) -> list[Entry]:
         converter = copy.deepcopy(found.converter)
         for pattern, piece in zip(converter.source_patterns, found.pieces, strict=True):
             for entry in piece:
-                read = _unreadable(entry.shape, entry.dtype) if on_meta else entry.read
+                read = entry.empty if on_meta else entry.read
                 converter.add_tensor(name, entry.name, pattern, read)
         made = converter.convert(name, model=model, config=model.config)
         return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
@@ -80,13 +88,9 @@ def convert(model: Any, name: str, found: Found) -> list[Entry]:
     ]
 
 
-def _unreadable(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    return functools.partial(torch.empty, shape, dtype=dtype, device="meta")
-
-
 def empty_entry(name: str, tensor: Tensor) -> Entry:
-    shape = tuple(tensor.shape)
-    return Entry(name, tensor.dtype, shape, _unreadable(shape, tensor.dtype))
+    shape, dtype = tuple(tensor.shape), tensor.dtype
+    return Entry(name, dtype, shape, lambda: torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def published(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:

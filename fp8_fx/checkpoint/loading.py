@@ -1,21 +1,19 @@
 """Fill a model from a checkpoint, one tensor at a time."""
 
 import math
-import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8_fx.checkpoint import names
+from fp8_fx.checkpoint import names, single_file
 from fp8_fx.checkpoint.files import Entry, open_checkpoint
-from fp8_fx.checkpoint.planning import Step, plan_load
+from fp8_fx.checkpoint.planning import LoadPlan, Step, plan_load
 from fp8_fx.checkpoint.policy import Policy
-from fp8_fx.checkpoint.producers import QuantConfig, read_config
-from fp8_fx.checkpoint.stored import compact
+from fp8_fx.checkpoint.producers import OURS, QuantConfig, read_config
 from fp8_fx.compat.dynamo import uncompiled
 from fp8_fx.compat.sharding import is_sharded, local, sharded_like
 from fp8_fx.formats.format import Quantized
@@ -26,55 +24,59 @@ from fp8_fx.weights.convert import add_bias, install
 from fp8_fx.weights.packing import write
 from fp8_fx.weights.tensor import FP8Weight
 
-Model = TypeVar("Model", bound=nn.Module)
+DeviceOf = Callable[[Place], torch.device]
 
 
-def load(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Load a safetensors file or a folder into `model`, quantizing it if it is not yet.
-
-    It follows the recipe from `configure`. All ranks of a sharded model must call it.
-    """
-    path = Path(path).expanduser()
+def load(model: nn.Module, path: Path) -> None:
     with open_checkpoint(path) as (entries, metadata):
-        fill(model, entries, read_config(path if path.is_dir() else path.parent, metadata))
-    return model
+        if path.suffix == ".safetensors" and OURS not in metadata:
+            entries, quant = single_file.read(uncompiled(model), entries, metadata, path.parent)
+        else:
+            quant = read_config(path if path.is_dir() else path.parent, metadata)
+        run(plan(model, entries, quant))
 
 
-def fill(
+def plan(
     model: nn.Module,
     entries: Mapping[str, Entry],
     quant: QuantConfig | None,
     weight_only: bool = False,
     dummy: bool = False,
-    device: torch.device | str | None = None,
-) -> None:
-    """`device` is for tensors that are on the meta device."""
+) -> LoadPlan:
+    """Raise every error and warning of a load. The model does not change yet."""
     catalog = Catalog({"": uncompiled(model)})
     model, policy = catalog.modules[""], Policy(catalog, quant is not None, weight_only)
     try:
-        plan = plan_load(catalog, entries, quant, policy, dummy)
+        planned = plan_load(catalog, entries, quant, policy, dummy)
     except ValueError as error:
         _first_fault_of_any_rank(model, str(error))
         raise
     if fault := _first_fault_of_any_rank(model, None):
         raise ValueError(f"On another rank: {fault}")
-    for note, which in plan.notes.items():
-        warnings.warn(f"fp8_fx {note}: {names.listed(which)}.", stacklevel=3)
+    for note, which in planned.notes.items():
+        warnings.warn(f"fp8_fx {note}: {names.listed(which)}.", stacklevel=4)
+    return planned
 
-    writer = _Writer(catalog, torch.device(device or torch.get_default_device()))
+
+def run(planned: LoadPlan, device_of: DeviceOf | None = None) -> None:
+    """`device_of` places the tensors that are on the meta device."""
+    writer = _Writer(planned.catalog, device_of)
     # Inference tensors could not be saved for backward or loaded into again.
     with torch.inference_mode(False), torch.no_grad():
-        if plan.initialized:
-            writer.initialize(plan.initialized)
-        for place in plan.new_biases:
-            writer.add_bias(place)
+        writer.prepare(planned)
         # A tensor is in memory twice while it is copied, so the largest come while there is room.
-        for step in sorted(plan.steps, key=lambda step: -math.prod(step.weight.local_shape)):
+        for step in sorted(planned.steps, key=lambda step: -math.prod(step.weight.local_shape)):
             if step.setting:
                 writer.write_quantized(step, step.setting)
             else:
                 writer.write_plain(step)
-    _finish(model, policy)
+    _finish(planned.catalog.modules[""], planned.policy)
+
+
+def prepare(planned: LoadPlan) -> None:
+    """Do the part of a load that reads nothing from the checkpoint."""
+    with torch.no_grad():
+        _Writer(planned.catalog, None).prepare(planned)
 
 
 def _finish(model: nn.Module, policy: Policy) -> None:
@@ -100,22 +102,21 @@ def _first_fault_of_any_rank(model: nn.Module, fault: str | None) -> str | None:
 class _Writer:
     """Writes in place wherever it can, so that CUDA graphs keep their addresses."""
 
-    def __init__(self, catalog: Catalog, device: torch.device) -> None:
-        self.catalog = catalog
-        self.device = torch.device("cpu") if device.type == "meta" else device
+    def __init__(self, catalog: Catalog, device_of: DeviceOf | None) -> None:
+        default = torch.get_default_device()
+        default = torch.device("cpu") if default.type == "meta" else default
+        self.catalog, self.device_of = catalog, device_of or (lambda place: default)
 
-    def initialize(self, tensors: Sequence[Sequence[Place]]) -> None:
-        """Let transformers compute them. On meta tensors, the rest of its work costs nothing."""
-        for places in tensors:
-            self._replace(places).zero_()
+    def prepare(self, planned: LoadPlan) -> None:
         model: Any = self.catalog.modules[""]
-        model.initialize_weights()
-
-    def add_bias(self, place: Place) -> None:
-        module: Any = self.catalog.modules[place.path]
-        weight = module.weight
-        zeros = torch.zeros(len(weight), dtype=weight.dtype, device=self._device_of(weight))
-        add_bias(module, zeros)
+        for places in planned.initialized:
+            self._replace(places).zero_()
+        if planned.initialized:
+            model.initialize_weights()  # On meta tensors, the rest of its work costs nothing.
+        for place in planned.new_biases:
+            module: Any = self.catalog.modules[place.path]
+            weight, device = module.weight, self._device(place._replace(attribute="weight"))
+            add_bias(module, torch.zeros(len(weight), dtype=weight.dtype, device=device))
 
     def write_plain(self, step: Step) -> None:
         shard = local(self.catalog.tensor_at(step.places[0]))
@@ -127,12 +128,9 @@ class _Writer:
     def write_quantized(self, step: Step, setting: Setting) -> None:
         old, weight = self.catalog.tensor_at(step.places[0]), step.weight
         held = local(old)
-        quantized = compact(weight.read_packed(setting, old.dtype, self._device_of(old)))
+        quantized = weight.read_quantized(setting, old.dtype, self._device(step.places[0]))
         alike = isinstance(held, FP8Weight) and held.setting == setting
-        if weight.is_static(setting):
-            scale = weight.input_scales().amax().view(1)
-            quantized = quantized._replace(input_scale=scale.to(quantized.scale.device))
-        elif alike and not weight.encoding:  # As with `load_state_dict`.
+        if alike and not weight.encoding:  # As with `load_state_dict`.
             quantized = quantized._replace(input_scale=held.input_scale)
         if alike and not step.separates and not old.is_meta and _fits(held.quantized, quantized):
             write(held.quantized, quantized)
@@ -141,15 +139,18 @@ class _Writer:
         else:
             install(self.catalog, step.places, quantized, setting, old.dtype)
 
-    def _device_of(self, tensor: Any) -> torch.device:
+    def _device(self, place: Place) -> torch.device:
+        tensor: Any = self.catalog.tensor_at(place)
         if not tensor.is_meta:
             return tensor.device
-        return torch.device(tensor.device_mesh.device_type) if is_sharded(tensor) else self.device
+        if is_sharded(tensor):
+            return torch.device(tensor.device_mesh.device_type)
+        return self.device_of(place)
 
     def _replace(self, places: Sequence[Place]) -> Tensor:
         """Give `places` a new unwritten tensor, and return this rank's part."""
         old = self.catalog.tensor_at(places[0])
-        shard = torch.empty(local(old).shape, dtype=old.dtype, device=self._device_of(old))
+        shard = torch.empty(local(old).shape, dtype=old.dtype, device=self._device(places[0]))
         new = sharded_like(old, shard)
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)

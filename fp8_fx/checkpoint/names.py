@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fp8_fx.checkpoint import huggingface
@@ -21,6 +22,7 @@ class Source(NamedTuple):
 
     groups: tuple[tuple[Entry, ...], ...]
     per_expert: bool = False
+    flipped: bool = False  # It is [experts, inputs, outputs], unlike the model's stack.
 
     @property
     def entries(self) -> list[Entry]:
@@ -57,8 +59,10 @@ def find_sources(
         name.removesuffix(PACKED) if name not in wanted else name: entry
         for name, entry in entries.items()
     }
-    sources, converted = {}, set()
-    for name, found in huggingface.translate(model, wanted, weights).items():
+    sources, converted, flippable = {}, set(), {}
+    as_linears = _experts_as_linears(model)
+    linears = {name for pieces in as_linears.values() for piece in pieces for name in piece}
+    for name, found in huggingface.translate(model, {*wanted, *linears}, weights).items():
         if found.converter is None:
             (first, *others), *_ = found.pieces
             if others:
@@ -66,10 +70,19 @@ def find_sources(
             sources[name] = Source(((first,),))
         elif huggingface.stacks_experts(found.converter):
             sources[name] = _by_expert(name, found.pieces)
+        elif huggingface.transposes_stack(found.converter) and _holds_codes(found):
+            flippable[name] = found.pieces[0][0]
         else:
             made = huggingface.convert(model, name, found)
             sources |= {each.name: Source(((each,),)) for each in made if each.name in wanted}
             converted |= {entry.name for piece in found.pieces for entry in piece}
+    # A square stack does not show which way it lies, but the model's other stacks do.
+    flipped = any(x.shape[1] != model.get_parameter(name).shape[1] for name, x in flippable.items())
+    sources |= {name: Source(((x,),), flipped=flipped) for name, x in flippable.items()}
+    for name, parts in as_linears.items():
+        present = [[sources.pop(x).entries[0] for x in part if x in sources] for part in parts]
+        if any(present) and name not in sources:
+            sources[name] = _by_expert(name, present)
     for name in wanted:
         module, _, attribute = name.rpartition(".")
         parent, _, leaf = module.rpartition(".")
@@ -77,6 +90,23 @@ def find_sources(
         if pieces and all(each in weights and each not in wanted for each in pieces):
             sources.setdefault(name, Source((tuple(weights[each] for each in pieces),)))
     return sources, converted
+
+
+def _holds_codes(found: huggingface.Found) -> bool:
+    return [(x.dtype.itemsize, len(x.shape)) for piece in found.pieces for x in piece] == [(1, 3)]
+
+
+def _experts_as_linears(model: nn.Module) -> dict[str, list[list[str]]]:
+    """compressed-tensors stores each of Llama-4's stacks as linears: their names, by projection."""
+    return {
+        join(path, stack): [
+            [join(path, str(expert), leaf, "weight") for expert in range(len(weight))]
+            for leaf in _FUSED.get(stack, (stack,))
+        ]
+        for path, module in model.named_modules()
+        if type(module).__name__ == "Llama4TextExperts"
+        for stack, weight in module.named_parameters(recurse=False)
+    }
 
 
 def _by_expert(name: str, pieces: list[list[Entry]]) -> Source:
@@ -93,7 +123,7 @@ def _by_expert(name: str, pieces: list[list[Entry]]) -> Source:
     return Source(tuple(tuple(each[n] for each in numbered) for n in range(count)), True)
 
 
-def sources_to_write(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Source]:
+def sources_to_write(model: nn.Module, tensors: Mapping[str, Tensor], quantized: bool) -> dict[str, Source]:
     """How the model's published checkpoints name and split its tensors. Nothing can be read."""
     sources = {name: Source(((huggingface.empty_entry(name, t),),)) for name, t in tensors.items()}
     published = huggingface.published(model, tensors)
@@ -103,6 +133,11 @@ def sources_to_write(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[st
             sources[name] = Source((tuple(pieces[0]),))
         elif huggingface.stacks_experts(converter):
             sources[name] = _by_expert(name, pieces)
+    for name, parts in _experts_as_linears(model).items() if quantized else ():
+        _, inputs, outputs = tensors[name].shape
+        linear = torch.empty(outputs // len(parts), inputs, device="meta")
+        pieces = [[huggingface.empty_entry(each, linear) for each in part] for part in parts]
+        sources[name] = _by_expert(name, pieces)
     return sources
 
 
@@ -114,7 +149,11 @@ def aliases(catalog: Catalog, place: Place, entry: Entry) -> list[str]:
     """All that a quantization config may call a layer, from the most specific on."""
     module = catalog.modules[place.path]
     kinds = [kind.__name__ for kind in type(module).__mro__]
-    return [layer_of(entry), place.layer, *kinds, *(["Linear"] if expert_weights(module) else [])]
+    if not expert_weights(module):
+        return [layer_of(entry), place.layer, *kinds]
+    # ModelOpt names all of a module's experts by that module.
+    experts = re.sub(r"(\.\d+)?\.\w+$", "", layer_of(entry))
+    return [layer_of(entry), place.layer, experts, place.path, *kinds, "Linear"]
 
 
 def fused_heights(catalog: Catalog, place: Place, entry: Entry, packing: int) -> list[int]:

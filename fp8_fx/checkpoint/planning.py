@@ -1,5 +1,6 @@
 """Decide what becomes of each tensor, and find every fault, before the model changes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from fp8_fx.checkpoint import huggingface, names
 from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.policy import Policy
 from fp8_fx.checkpoint.producers import QuantConfig
-from fp8_fx.checkpoint.stored import Stored, beside, with_scales
+from fp8_fx.checkpoint.stored import PACKED, Stored, flip, spellings, with_scales
 from fp8_fx.checkpoint.weight import Weight
 from fp8_fx.compat.sharding import is_sharded, is_under_fsdp, local, local_indices
 from fp8_fx.formats.schemes import Setting
@@ -27,6 +28,8 @@ _MODIFIERS = (
     "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale",
     "weight_zero_point", "weight_g_idx", "pre_quant_scale",
 )  # fmt: skip
+# Other scales beside a weight are unknown, except those of activations and of the KV cache.
+_UNKNOWN_SCALE = re.compile(r"(?!input_|output_|activation_|[qkv]_|kv_|prob_).*scale.*")
 
 
 class Step(NamedTuple):
@@ -38,6 +41,8 @@ class Step(NamedTuple):
 
 @dataclass
 class LoadPlan:
+    catalog: Catalog
+    policy: Policy
     steps: list[Step] = field(default_factory=list)
     initialized: list[list[Place]] = field(default_factory=list)  # by the model itself
     new_biases: list[Place] = field(default_factory=list)
@@ -64,7 +69,7 @@ def plan_load(
     for name, followed in huggingface.tied_names(model).items():
         if name in places and followed in sources:
             sources.setdefault(name, sources[followed])
-    planner = _Planner(catalog, entries, quant, policy, dummy, sources, used, LoadPlan())
+    planner = _Planner(catalog, entries, quant, policy, dummy, sources, used, LoadPlan(catalog, policy))
 
     sharers: dict[int, dict[str, Place]] = defaultdict(dict)
     for name, place in places.items():
@@ -77,6 +82,11 @@ def plan_load(
             planner.plan_new_bias(name, place)
     planner.plan_buffers(set(sharers))
     if unused := sorted(entries.keys() - planner.used):
+        for name in unused:
+            layer, _, leaf = name.rpartition(".")
+            weights = {join(layer, "weight"), join(layer, "weight" + PACKED)} & planner.used
+            if weights and _UNKNOWN_SCALE.fullmatch(leaf):
+                raise ValueError(f"{name!r} is a scale of {min(weights)!r} that fp8_fx cannot use.")
         planner.plan.notes["does not use these tensors of the checkpoint"] = unused
     return planner.plan
 
@@ -168,33 +178,41 @@ class _Planner:
 
     def _weight(self, name: str, place: Place, tensor: Tensor) -> Weight:
         source, module = self.sources[name], self.catalog.modules[place.path]
-        groups = [[self._stored(each, place, tensor) for each in group] for group in source.groups]
         transposed = self.catalog.is_linear(place) and is_transposed(module, place.attribute)
-        weight = Weight(groups, source.per_expert, local_indices(tensor), transposed)
-        if transposed and weight.encoding and not (self.quant and self.quant.oriented):
+        oriented = source.per_expert or bool(self.quant and self.quant.oriented)
+        # Other producers leave a stack's codes lying as the model has its values.
+        flipped = source.flipped or (transposed and not oriented and tensor.ndim == 3)
+        groups = [[self._stored(x, place, tensor, flipped) for x in each] for each in source.groups]
+        weight = Weight(groups, source.per_expert, (), transposed)
+        if transposed and weight.encoding and not (oriented or flipped):
             raise ValueError(
                 f"{source.entries[0]} is quantized, and the model keeps it as [inputs, outputs]. "
                 "The format does not say which way such codes lie."
             )
         weight.check(name, tensor.shape)
+        weight.indices = local_indices(tensor)  # Only now, as a wrong config could make them huge.
         return weight
 
-    def _stored(self, entry: Entry, place: Place, tensor: Tensor) -> Stored:
+    def _stored(self, entry: Entry, place: Place, tensor: Tensor, flipped: bool) -> Stored:
         stored = Stored(entry)
         if tensor.is_floating_point() and entry.dtype != tensor.dtype and entry.dtype.itemsize == 1:
             aliases = names.aliases(self.catalog, place, entry)
             encoding = self.quant and self.quant.encoding(aliases)
             if not (self.quant and encoding):
                 raise ValueError(f"{entry} is quantized, and no quantization config covers it.")
+            entry = flip(entry) if flipped else entry
             slices = names.fused_heights(self.catalog, place, entry, encoding.format.code.packing)
-            stored = with_scales(entry, encoding, self.quant, self.entries, slices)
+            stored = with_scales(entry, encoding, self.quant, self.entries, slices, flipped)
         elif tensor.is_floating_point() != entry.dtype.is_floating_point:
             raise ValueError(f"{entry} cannot be loaded into a tensor of {tensor.dtype}.")
         self.used |= {entry.name, *(each.name for each in stored.scales.values())}
         if self.catalog.is_linear(place) or place.attribute == "weight":
-            for name in {beside(entry.name, each) for each in _MODIFIERS} - self.used:
+            for name in {x for each in _MODIFIERS for x in spellings(entry.name, each)} - self.used:
                 if name in self.entries and not self._is_harmless(self.entries[name]):
-                    raise ValueError(f"{name!r} modifies {entry}, and the config does not say how.")
+                    why = "the config does not say how"
+                    if tensor.itemsize == 1:
+                        why = f"a model in {tensor.dtype} cannot hold it. Build it in bfloat16"
+                    raise ValueError(f"{name!r} modifies {entry}, and {why}.")
         return stored
 
     def _is_harmless(self, entry: Entry) -> bool:
@@ -224,7 +242,7 @@ class _Planner:
                     "Shard at multiples of that, or give it another scheme."
                 )
             if weight.per_expert and weight.is_static(setting):
-                scales = weight.input_scales()
+                scales = weight.input_scales
                 if scales.min() != scales.max():
                     self.plan.notes["gives all experts the largest of their input scales"].append(
                         name

@@ -2,12 +2,12 @@
 
 import fnmatch
 import functools
-import json
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import regex
 
 from fp8_fx.checkpoint import files
 from fp8_fx.formats.blockwise import BLOCKWISE_WEIGHT
@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 OURS = "fp8_fx"
 BLOCK = BLOCKWISE_WEIGHT.block_size
 Config = Mapping[str, Any]
+_MATCH_SECONDS = 0.25
+_JSON_TYPES = {dict: "an object", list: "a list", int: "a whole number", str: "a text"}
 
 
 @dataclass(frozen=True)
@@ -56,37 +58,61 @@ class QuantConfig:
 
     def encoding(self, names: Sequence[str]) -> Encoding | None:
         """For a layer that goes by `names`: its paths, then its classes."""
-        target = _best_match(names, self.targets)
+        target = _best_match(names, self.targets, self._patterns["targets"])
         return None if target is None else self.targets[target]
 
     def quantizes(self, names: Sequence[str]) -> bool:
-        return bool(self.encoding(names)) and _best_match(names, self.ignored) is None
+        ignoring = _best_match(names, self.ignored, self._patterns["ignore"])
+        return bool(self.encoding(names)) and ignoring is None
+
+    @functools.cached_property
+    def _patterns(self) -> dict[str, list[regex.Pattern[str]]]:
+        lists = {"targets": self.targets, "ignore": self.ignored}
+        return {
+            key: [_compile(key, each) for each in targets if each.startswith("re:")]
+            for key, targets in lists.items()
+        }
 
 
-def _best_match(names: Sequence[str], targets: Collection[str]) -> str | None:
+def _compile(key: str, target: str) -> regex.Pattern[str]:
+    try:
+        return regex.compile(target.removeprefix("re:"))
+    except (regex.error, RecursionError) as error:
+        raise ValueError(f"{target!r} in {key!r} is no regular expression: {error}.") from None
+
+
+def _best_match(
+    names: Sequence[str], targets: Collection[str], patterns: Sequence[regex.Pattern[str]]
+) -> str | None:
     for name in names:
         if name in targets:
             return name
-        for target in targets:
-            if target.startswith("re:") and re.match(target[3:], name):
-                return target
+        for pattern in patterns:
+            try:
+                if pattern.match(name, timeout=_MATCH_SECONDS):
+                    return f"re:{pattern.pattern}"
+            except TimeoutError:
+                raise ValueError(
+                    f"'re:{pattern.pattern}' in 'targets' or 'ignore' takes longer than the limit "
+                    f"of {_MATCH_SECONDS} s to match {name!r}."
+                ) from None
     return None
 
 
 def read_config(folder: Path, metadata: Mapping[str, str]) -> QuantConfig | None:
     """None for a checkpoint that is not quantized."""
     if OURS in metadata:  # It is replaced together with the tensors, so it cannot be stale.
-        header = json.loads(metadata[OURS])
+        header = files.parse_json(metadata[OURS], f"The header's {OURS!r}")
         _check_version(header)
-        quant = parse(header["quantization_config"])
-        return quant and replace(quant, exact=header["exact_scales"])
+        quant = parse(typed(header, "quantization_config", dict))
+        return quant and replace(quant, exact=typed(header, "exact_scales", dict))
     config = files.read_json(folder / files.CONFIG)
-    modelopt = files.read_json(folder / files.MODELOPT_CONFIG).get("quantization")
+    modelopt = typed(files.read_json(folder / files.MODELOPT_CONFIG), "quantization", dict)
     return parse(
         ({"quant_method": "modelopt", **modelopt} if modelopt else None)
-        or config.get("quantization_config")
-        or config.get("compression_config")
-        or (config.get("text_config") or {}).get("quantization_config")
+        or typed(config, "quantization_config", dict)
+        or typed(config, "compression_config", dict)
+        or typed(typed(config, "text_config", dict), "quantization_config", dict)
     )
 
 
@@ -94,23 +120,36 @@ def parse(config: Config | None) -> QuantConfig | None:
     if not config:
         return None
     method = "modelopt" if "quant_algo" in config else None
-    return _READERS[_choice(config, "quant_method", _READERS, method)](config)
+    return _READERS[choice(config, "quant_method", _READERS, method)](config)
 
 
-def _choice(config: Config, key: str, allowed: Collection[Any], default: Any = None) -> Any:
+def choice(config: Config, key: str, allowed: Collection[Any], default: Any = None) -> Any:
+    """The one of `allowed` that the config has under `key`, in any letter case."""
     value = default if config.get(key) is None else config[key]
-    if value not in list(allowed):
-        raise ValueError(
-            f"The quantization config has {key!r}: {value!r}. "
-            f"Here fp8_fx reads {', '.join(map(repr, allowed))}."
-        )
+    for each in allowed:
+        if each == value or (isinstance(each, str) and each.lower() == str(value).lower()):
+            return each
+    raise ValueError(
+        f"The quantization config has {key!r}: {value!r}. "
+        f"Here fp8_fx reads {', '.join(map(repr, allowed))}."
+    )
+
+
+def typed(config: Config, key: str, kind: type, of: type = object) -> Any:
+    """The value under `key`, or an empty one. `of` is the type of what it contains."""
+    value: Any = kind() if config.get(key) is None else config[key]
+    if not isinstance(value, kind):
+        raise ValueError(f"{key!r} in the config must be {_JSON_TYPES[kind]}, not {value!r:.60}.")
+    contained = value.values() if isinstance(value, dict) else value
+    if of is not object and not all(isinstance(each, of) for each in contained):
+        raise ValueError(f"Each entry of {key!r} in the config must be {_JSON_TYPES[of]}.")
     return value
 
 
 def _check_version(section: Config) -> None:
-    if section["format_version"] > FORMAT_VERSION:
+    if (version := typed(section, "format_version", int)) > FORMAT_VERSION:
         raise ValueError(
-            f"This checkpoint has 'format_version' {section['format_version']}, and this fp8_fx "
+            f"This checkpoint has 'format_version' {version}, and this fp8_fx "
             f"reads up to {FORMAT_VERSION}. Upgrade fp8_fx to load it."
         )
 
@@ -133,7 +172,7 @@ def _block_shape(config: Config, key: str) -> tuple[int, int]:
 
 def _everywhere(encoding: Encoding, config: Config, *exclusions: str) -> QuantConfig:
     """One encoding, except inside the modules that a glob or the end of a name excludes."""
-    globs = [glob for key in exclusions for glob in config.get(key) or ()]
+    globs = [glob for key in exclusions for glob in typed(config, key, list, str)]
     forms = ("{}", "{}.*", "*.{}", "*.{}.*")
     pattern = "|".join(fnmatch.translate(form.format(glob)) for glob in globs for form in forms)
     return QuantConfig({"re:": encoding}, [f"re:{pattern}"] if globs else [])
@@ -144,26 +183,35 @@ _MODELOPT = {
     "FP8": Encoding(Setting("tensorwise"), _SCALE, input_scale=_INPUT),
     "FP8_PER_CHANNEL_PER_TOKEN": Encoding(Setting("rowwise"), _SCALE, per_row=True),
     "NVFP4": Encoding(Setting("nvfp4"), ("weight_scale_2",), _SCALE, _INPUT),
+    "W4A16_NVFP4": Encoding(Setting("nvfp4_weight_only"), ("weight_scale_2",), _SCALE),
 }
 
 
 def _modelopt(config: Config) -> QuantConfig:
-    algorithm = _choice(config, "quant_algo", _MODELOPT)
-    if algorithm == "NVFP4":
-        _choice(config, "group_size", [16], 16)
-    return _everywhere(_MODELOPT[algorithm], config, "exclude_modules", "ignore")
+    if choice(config, "quant_algo", [*_MODELOPT, "MIXED_PRECISION"]) in _MODELOPT:
+        return _everywhere(_modelopt_encoding(config), config, "exclude_modules", "ignore")
+    if not (layers := typed(config, "quantized_layers", dict, dict)):
+        raise ValueError("MIXED_PRECISION needs 'quantized_layers', with each layer's algorithm.")
+    return QuantConfig({name: _modelopt_encoding(each) for name, each in layers.items()})
+
+
+def _modelopt_encoding(config: Config) -> Encoding:
+    encoding = _MODELOPT[choice(config, "quant_algo", _MODELOPT)]
+    if encoding.format == NVFP4:
+        choice(config, "group_size", [16], 16)
+    return encoding
 
 
 def _fp8(config: Config) -> QuantConfig:
-    _choice(config, "fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
+    choice(config, "fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
     names = ("weight_scale_inv", "weight_scale")  # Both multiply.
     if config.get("weight_block_size") is None:
-        kind = _choice(config, "activation_scheme", ["dynamic", "static"], "dynamic")
+        kind = choice(config, "activation_scheme", ["dynamic", "static"], "dynamic")
         inputs = ("input_scale", "activation_scale") if kind == "static" else ()
         encoding = Encoding(Setting("tensorwise"), names, input_scale=inputs)
     else:
-        _choice(config, "activation_scheme", ["dynamic"], "dynamic")
-        ue8m0 = _choice(config, "scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
+        choice(config, "activation_scheme", ["dynamic"], "dynamic")
+        ue8m0 = choice(config, "scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
         shape = _block_shape(config, "weight_block_size")
         encoding = Encoding(
             Setting("blockwise", ue8m0=ue8m0), block_scales=names, block_shape=shape
@@ -187,11 +235,10 @@ def _gpt_oss(config: Config) -> QuantConfig:
             if key.endswith("_proj_blocks"):
                 if len(entry.shape) != 4 or entry.shape[-1] != 16:
                     raise ValueError(f"{entry} must be [experts, outputs, inputs / 32, 16].")
-                name, shape = key.removesuffix("_blocks"), (*entry.shape[:2], entry.shape[2] * 16)
+                name = key.removesuffix("_blocks")
                 if name in entries:
                     raise ValueError(f"Both {entry} and {entries[name]} hold {name!r}.")
-                read = functools.partial(lambda whole: whole.read().flatten(2), adapted.pop(key))
-                adapted[name] = files.Entry(name, entry.dtype, shape, read)
+                adapted[name] = adapted.pop(key).then(lambda x: x.flatten(2))._replace(name=name)
         return adapted
 
     encoding = Encoding(Setting("mxfp4_weight_only"), block_scales=("scales",), block_shape=(1, 32))
@@ -200,37 +247,40 @@ def _gpt_oss(config: Config) -> QuantConfig:
 
 
 def _compressed_tensors(config: Config) -> QuantConfig:
-    if ours := config.get(OURS):
+    if ours := typed(config, OURS, dict):
         _check_version(ours)
-    _choice(config, "transform_config", [{}], {})
-    _choice(config.get("sparsity_config") or {}, "format", ["dense"], "dense")
+    choice(config, "transform_config", [{}], {})
+    choice(typed(config, "sparsity_config", dict), "format", ["dense"], "dense")
     targets: dict[str, Encoding] = {}
-    for name, group in (config.get("config_groups") or {}).items():
+    for name, group in typed(config, "config_groups", dict).items():
         if not isinstance(group, Mapping) or "targets" not in group:
             raise ValueError(f"{name!r} in 'config_groups' must have 'targets' and 'weights'.")
         if group.get("weights"):
             encoding = group_encoding(group)
             if ours:
-                encoding = replace(encoding, setting=_setting(name, ours["settings"][name]))
-            targets |= dict.fromkeys(group["targets"], encoding)
-    return QuantConfig(targets, config.get("ignore") or (), bool(ours), bool(ours))
+                fields = typed(typed(ours, "settings", dict), name, dict)
+                if not fields:
+                    raise ValueError(f"'settings' under {OURS!r} lacks {name!r}.")
+                encoding = replace(encoding, setting=_setting(name, fields))
+            targets |= dict.fromkeys(typed(group, "targets", list, str), encoding)
+    return QuantConfig(targets, typed(config, "ignore", list, str), bool(ours), bool(ours))
 
 
 def group_encoding(group: Config) -> Encoding:
     """Read one of compressed-tensors' `config_groups`."""
-    weights, inputs = group["weights"], group.get("input_activations")
-    _choice(group, "output_activations", [None])
+    weights, inputs = typed(group, "weights", dict), typed(group, "input_activations", dict)
+    choice(group, "output_activations", [None])
     settings = [Setting(name) for name, each in SCHEMES.items() if each.inputs]
     settings.append(Setting("int8", rotate=False))
     defaults, fitting = {"num_bits": 8, "type": "int", "strategy": "tensor"}, settings
     for key in ("num_bits", "type", "strategy", "group_size"):  # Each narrows down the formats.
         options = {each: tensor_arguments(each.weight_format).get(key) for each in fitting}
         if any(options.values()):
-            value = _choice(weights, key, dict.fromkeys(options.values()), defaults.get(key))
+            value = choice(weights, key, dict.fromkeys(options.values()), defaults.get(key))
             fitting = [each for each in fitting if options[each] == value]
     stored, format = fitting[0], fitting[0].weight_format
     for side in filter(None, (weights, inputs)):
-        _choice(side, "symmetric", [True], True)
+        choice(side, "symmetric", [True], True)
     if format == NVFP4:
         encoding = Encoding(stored, ("weight_global_scale",), _SCALE, inverted=True)
     elif format.block_size:
@@ -247,12 +297,12 @@ def group_encoding(group: Config) -> Encoding:
         for each in settings
         if each.weight_format.can_hold(format)
     }
-    setting = usable[_choice(inputs, "strategy", usable, "tensor")]
+    setting = usable[choice(inputs, "strategy", usable, "tensor")]
     for key, value in tensor_arguments(format, is_input=True).items():
         if key in ("num_bits", "type", "group_size"):
-            _choice(inputs, key, [value], defaults.get(key))
+            choice(inputs, key, [value], defaults.get(key))
     kinds = [True, False, "local"] if setting.has_tensor_scale else [True]
-    if _choice(inputs, "dynamic", kinds, False) is not True:
+    if choice(inputs, "dynamic", kinds, False) is not True:
         names = ("input_global_scale",) if encoding.inverted else _INPUT
         encoding = replace(encoding, input_scale=names)
     return replace(encoding, setting=setting)

@@ -24,6 +24,16 @@ def beside(weight: str, name: str) -> str:
     return f"{weight}_{name.removeprefix('weight_')}"
 
 
+def spellings(weight: str, name: str) -> list[str]:
+    """The full names that a weight's scale may have. ModelOpt keeps "weight" after a stack's."""
+    return [beside(weight, name), f"{weight}_{name}"]
+
+
+def flip(entry: Entry) -> Entry:
+    """Exchange inputs and outputs in a stack's codes or scales."""
+    return entry.then(lambda stack: stack.mT) if len(entry.shape) == 3 else entry
+
+
 def invert(scale: Tensor) -> Tensor:
     return scale.reciprocal().clamp(max=FLOAT32.largest)
 
@@ -122,8 +132,9 @@ def with_scales(
     quant: QuantConfig,
     entries: Mapping[str, Entry],
     slices: Sequence[int],
+    flipped: bool,
 ) -> Stored:
-    """Find and check the scales of a quantized tensor."""
+    """Find and check the scales of a quantized tensor. If it was `flipped`, so are they."""
     format, dtype = encoding.format, encoding.format.code.dtype
     if entry.dtype != dtype or len(entry.shape) not in (2, 3):
         raise ValueError(f"{entry} must be a matrix of {dtype} for {encoding.setting.scheme}.")
@@ -142,10 +153,11 @@ def with_scales(
     }
     block_dtypes = _BLOCK_DTYPES.get(format.block_scale.name, ()) if format.block_scale else ()
     for kind, allowed in shapes.items():
-        if names := [beside(entry.name, name) for name in getattr(encoding, kind)]:
+        if names := [x for name in getattr(encoding, kind) for x in spellings(entry.name, name)]:
             scale = next((entries[name] for name in names if name in entries), None)
             if scale is None:
                 raise ValueError(f"The checkpoint lacks {names[0]!r}, a scale of {entry}.")
+            scale = flip(scale) if flipped else scale
             divides = kind == "input_scale" or (kind == "scale" and encoding.inverted)
             _check(scale, block_dtypes if kind == "block_scales" else FLOATS, allowed, divides)
             stored.scales[kind] = scale

@@ -1,13 +1,14 @@
 """A model's tensor as a checkpoint holds it, and this rank's part of it."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fp8_fx.checkpoint.producers import Encoding
-from fp8_fx.checkpoint.stored import Stored
+from fp8_fx.checkpoint.stored import Stored, compact
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.weights.packing import allocate, oriented, quantize_weight, write
@@ -41,7 +42,7 @@ class Weight:
         for group in self.groups:
             found = first.shape and (sum(part.shape[0] for part in group), *first.shape[1:])
             found = (len(self.groups), *found) if self.per_expert else found
-            if oriented(found, self.transposed and bool(self.encoding)) != tuple(shape):
+            if oriented(found, self._lies_otherwise) != tuple(shape):
                 raise ValueError(
                     f"{name!r} is {list(shape)} in the model, and {list(found)} in the "
                     f"checkpoint, from {group[0].entry}."
@@ -68,6 +69,7 @@ class Weight:
         stored = self.encoding
         return bool(stored and stored.input_scale and stored.setting.scheme == setting.scheme)
 
+    @functools.cached_property
     def input_scales(self) -> Tensor:
         return torch.cat([part.read_scale("input_scale").flatten() for part in self.parts])
 
@@ -76,7 +78,32 @@ class Weight:
         for position, expert in self._experts(stacked) if into.numel() else ():
             (into if position is None else into[position]).copy_(self._values(expert))
 
-    def read_packed(self, setting: Setting, dtype: torch.dtype, device: torch.device) -> Quantized:
+    def read(
+        self, setting: Setting | None, dtype: torch.dtype, expert: int | None
+    ) -> Tensor | Quantized:
+        """The tensor, or one expert's matrix, on the CPU."""
+        part, cpu = self, torch.device("cpu")
+        if expert is not None:
+            part = replace(self, indices=[self.indices[0][expert : expert + 1], *self.indices[1:]])
+        if setting is None:
+            values = torch.empty([len(each) for each in part.indices], dtype=dtype, device=cpu)
+            part.read_values(values)
+            return values if expert is None else values[0]
+        quantized = part._read_packed(setting, dtype, cpu)
+        return self._finish(quantized if expert is None else quantized.expert(0), setting)
+
+    def read_quantized(
+        self, setting: Setting, dtype: torch.dtype, device: torch.device
+    ) -> Quantized:
+        return self._finish(self._read_packed(setting, dtype, device), setting)
+
+    def _finish(self, quantized: Quantized, setting: Setting) -> Quantized:
+        if self.is_static(setting):
+            scale = self.input_scales.amax().view(1)
+            quantized = quantized._replace(input_scale=scale.to(quantized.scale.device))
+        return compact(quantized)
+
+    def _read_packed(self, setting: Setting, dtype: torch.dtype, device: torch.device) -> Quantized:
         """One matrix at a time, so that a stack never exists unquantized."""
         into, kept = (
             allocate(self.local_shape, setting.weight_format, device),
@@ -95,9 +122,14 @@ class Weight:
         return into
 
     @property
+    def _lies_otherwise(self) -> bool:
+        """Codes, and experts that are stored as linears, have their outputs first."""
+        return self.transposed and bool(self.encoding or self.per_expert)
+
+    @property
     def _stored_indices(self) -> list[Tensor]:
         indices = list(self.indices)
-        if self.transposed and self.encoding:
+        if self._lies_otherwise:
             indices[-2:] = indices[-1], indices[-2]
         return indices
 
@@ -121,7 +153,7 @@ class Weight:
     def _values(self, expert: int | None) -> Tensor:
         pieces = [part.values(index, indices) for part, index, indices in self._pieces(expert)]
         values = torch.cat(pieces) if pieces[1:] else pieces[0]
-        return values.mT if self.transposed and self.encoding else values
+        return values.mT if self._lies_otherwise else values
 
     def _copy_codes(self, expert: int | None, into: Quantized) -> None:
         start = 0
