@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,24 +21,34 @@ from fp8_fx.formats.int8 import PLAIN_INT8, ROTATED_INT8
 from fp8_fx.formats.schemes import Setting
 
 
-class Compressed:
-    """Collects tensors, and the config that describes them."""
+# compressed-tensors rejects a status that it does not know, and shows this one in its error.
+_ONLY_OURS = "needs fp8_fx.from_pretrained"
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+
+class Compressed:
+    """Hands tensors to `write`, and collects the config that describes them."""
+
+    def __init__(self, write: Callable[[str, Tensor], None]) -> None:
+        self.write = write
         self.exact: dict[str, list[float]] = {}
-        self.notes: dict[str, list[str]] = defaultdict(list)  # layers, by the warning about them
+        # Layers, by what other readers do with them, and by what they would do wrong.
+        self.notes: dict[str, list[str]] = defaultdict(list)
+        self.misread: dict[str, list[str]] = defaultdict(list)
         self._targets: dict[tuple[str, Setting], list[str]] = defaultdict(list)
 
     def add(
         self,
         layer: str,
-        matrices: Mapping[str, Quantized],
+        matrices: Iterable[tuple[str, Quantized]],
         setting: Setting,
         targets: Sequence[str],
     ) -> None:
-        """`matrices` are the parts of one weight, by the names to store them under."""
-        parts = {name: compact(each) for name, each in matrices.items()}
+        """`matrices` are the parts of one weight, with the names to store them under."""
+        parts = {}
+        # The scales' layout depends on all parts. The codes need not stay in memory for that.
+        for name, part in matrices:
+            self.write(name + (PACKED if part.format.code.packing > 1 else ""), part.codes)
+            parts[name] = compact(part)._replace(codes=part.codes.to("meta"))
         group = _group(list(parts.values()), setting)
         self._targets[json.dumps(group), setting] += targets
         encoding = group_encoding(group)
@@ -47,12 +57,11 @@ class Compressed:
         if encoding.setting.scheme != setting.scheme:
             self.notes["run these weight-only, as NVFP4 without calibration"].append(layer)
         for name, part in parts.items():
-            self.tensors[name + (PACKED if part.format.code.packing > 1 else "")] = part.codes
             scale = part.scale
             if not encoding.per_row and _is_uniform(scale):
                 scale = scale[..., 0, :]
             elif not encoding.per_row:
-                self.notes["cannot read these, which have several global scales"].append(layer)
+                self.misread["expect one global scale in each of these"].append(layer)
             block_scales = (part.by_row() if encoding.block_shape[0] == 1 else part).block_scales
             for aliases, tensor, inverted in (
                 (encoding.scale, scale, encoding.inverted),
@@ -61,11 +70,11 @@ class Compressed:
             ):
                 if aliases and tensor is not None:
                     key = beside(name, aliases[0])
-                    self.tensors[key] = invert(tensor.cpu()) if inverted else tensor
+                    self.write(key, invert(tensor.cpu()) if inverted else tensor)
                     if inverted:  # Inverting twice does not always give the same bits.
                         self.exact[key] = tensor.flatten().tolist()
 
-    def config(self, ignored: Sequence[str]) -> dict[str, Any] | None:
+    def config(self, ignored: Sequence[str], only_ours: bool) -> dict[str, Any] | None:
         if not self._targets:
             return None
         groups, settings = {}, {}
@@ -78,7 +87,7 @@ class Compressed:
         formats = {group["format"] for group in groups.values()}
         return {
             "quant_method": "compressed-tensors",
-            "quantization_status": "compressed",
+            "quantization_status": _ONLY_OURS if only_ours else "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": groups,
             "ignore": list(dict.fromkeys(ignored)),

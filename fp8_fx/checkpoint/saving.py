@@ -1,155 +1,179 @@
-"""Write a model as one safetensors file, and its config."""
+"""Write a model as safetensors, with the files that belong beside them."""
 
-import copy
+import functools
 import json
-import os
+import math
+import shutil
 import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-import safetensors.torch
 from torch import Tensor, nn
 
-from fp8_fx.checkpoint import files, huggingface, names
+from fp8_fx.checkpoint import configs, files, hub, huggingface, names, writing
 from fp8_fx.checkpoint.compressed import Compressed, any_expert
 from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS
-from fp8_fx.compat.dynamo import uncompiled
 from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.nvfp4 import NVFP4
-from fp8_fx.model.catalog import Catalog, join
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.model.catalog import Catalog, Place, is_transposed
 from fp8_fx.model.defaults import is_pretrained
-from fp8_fx.weights.convert import ADDED_BIAS
 from fp8_fx.weights.tensor import FP8Weight
 
-Part = TypeVar("Part", Tensor, Quantized)
+
+class Content(NamedTuple):
+    """What to write for a tensor. Places that share a tensor share this object."""
+
+    setting: Setting | None
+    read: Callable[[int | None], Tensor | Quantized]  # the whole, or the expert of that number
 
 
-def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write `model` in the compressed-tensors format: to a folder, or to a `.safetensors` file.
+def save(
+    model: nn.Module,
+    path: Path,
+    max_shard_size: int | str | None = None,
+    given: Mapping[Place, Content] | None = None,
+    new_companions: bool = False,
+) -> None:
+    """`given` stands in for the model's own tensors.
 
-    A failure leaves an earlier checkpoint at `path` as it was.
+    A tokenizer that the folder has already is kept, unless `new_companions` is set.
     """
-    model, path = uncompiled(model), Path(path).expanduser()
-    compressed, quantization = _compress(Catalog({"": model}))
-    header = {
-        "format_version": FORMAT_VERSION,
-        "quantization_config": quantization,
-        "exact_scales": compressed.exact,
-    }
-    file = path if path.suffix == ".safetensors" else path / files.WEIGHTS
-    configs = {} if file == path else _configs(model, path, quantization, compressed)
-    stale = [] if file == path else _earlier_files(path)
-    if quantization is None:
-        warnings.warn("fp8_fx saves no quantized weight. Call quantize_ first.", stacklevel=2)
-    for note, layers in compressed.notes.items() if is_pretrained(model) else ():
-        warnings.warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.", stacklevel=2)
-    # The weights hold their own description, so replacing them is the one step that counts.
-    with files.replacing(file.parent, first=file.name) as scratch:
-        metadata = {"format": "pt", OURS: json.dumps(header)}
-        weights = scratch / file.name
-        weights.touch()
-        mode = weights.stat().st_mode  # safetensors would let only the owner read it.
-        safetensors.torch.save_file(_separate(compressed.tensors), weights, metadata)
-        weights.chmod(mode)
-        for name, config in configs.items():
-            files.write_json(scratch / name, config)
-    for each in stale:
-        each.unlink(missing_ok=True)
+    is_file = path.suffix == ".safetensors"
+    if is_file and max_shard_size is not None:
+        raise ValueError(f"Shards need a folder, and {path} is one file.")
+    limit = math.inf if max_shard_size is None else writing.parse_size(max_shard_size)
+    folder, catalog = path.parent if is_file else path, Catalog({"": model})
+    places = names.places_of(catalog)
+    contents = _contents(catalog, places, given or {})
+    described = configs.Description() if is_file else configs.describe(model, folder)
+    with writing.scratch_in(folder) as scratch:
+        shards = writing.Shards(scratch, limit)
+        compressed = Compressed(shards.add)
+        ignored = _write_tensors(catalog, places, contents, compressed)
+        if described.undeclared_biases:
+            compressed.misread["drop these biases"] = described.undeclared_biases
+        quantization = compressed.config(ignored, is_pretrained(model) and bool(compressed.misread))
+        _warn(model, quantization, compressed)
+        # The weights hold their own description, so replacing them is the one step that counts.
+        header = {
+            "format_version": FORMAT_VERSION,
+            "quantization_config": quantization,
+            "exact_scales": compressed.exact,
+        }
+        weights = shards.finish(path.name if is_file else files.WEIGHTS, {OURS: json.dumps(header)})
+        stale = set() if is_file else writing.weight_files(folder)
+        described.write(scratch, quantization)
+        if not is_file and (new_companions or not hub.companions_in(folder)):
+            stale |= _copy_companions(model, scratch, folder)
+        stale -= {folder / each.relative_to(scratch) for each in scratch.rglob("*")}
+        writing.move_in(scratch, weights)
+        # Readers prefer the single file to an index, so it must go before the shards of either.
+        for each in sorted(stale, key=lambda each: each.name not in (files.WEIGHTS, files.INDEX)):
+            each.unlink(missing_ok=True)
 
 
-def _compress(catalog: Catalog) -> tuple[Compressed, dict[str, Any] | None]:
-    model, places = catalog.modules[""], names.places_of(catalog)
-    tensors = {name: catalog.tensor_at(place) for name, place in places.items()}
-    for name, tensor in tensors.items():
-        if is_sharded(tensor):
+def _contents(
+    catalog: Catalog, places: Mapping[str, Place], given: Mapping[Place, Content]
+) -> dict[str, Content]:
+    contents, by_tensor = {}, dict[int, Content]()
+    for name, place in places.items():
+        tensor = catalog.tensor_at(place)
+        if place in given:
+            contents[name] = given[place]
+        elif is_sharded(tensor):
             raise ValueError(f"{name!r} is sharded. Save the model before sharding it.")
-        if tensor.is_meta:
+        elif tensor.is_meta:
             raise ValueError(f"{name!r} is on the meta device, so it has no values to save.")
-    linears, tied = dict(catalog.linears()), huggingface.tied_names(model)
-    sources, compressed = names.sources_to_write(model, tensors), Compressed()
-    ignored, written = list[str](), set[int]()
+        else:
+            setting = tensor.setting if isinstance(tensor, FP8Weight) else None
+            content = Content(setting, functools.partial(_read, tensor))
+            contents[name] = by_tensor.setdefault(id(tensor), content)
+    return contents
+
+
+def _read(tensor: Tensor, expert: int | None) -> Tensor | Quantized:
+    if isinstance(tensor, FP8Weight):
+        return tensor.quantized if expert is None else tensor.quantized.expert(expert)
+    return tensor if expert is None else tensor[expert]
+
+
+def _write_tensors(
+    catalog: Catalog,
+    places: Mapping[str, Place],
+    contents: Mapping[str, Content],
+    compressed: Compressed,
+) -> list[str]:
+    """Return the linears that are not quantized, as a config names them."""
+    model, linears = catalog.modules[""], dict(catalog.linears())
+    tensors = {name: catalog.tensor_at(place) for name, place in places.items()}
+    sources = names.sources_to_write(model, tensors, any(x.setting for x in contents.values()))
+    ignored, written, tied = list[str](), set[int](), huggingface.tied_names(model)
     # A shared tensor is written once, under the name that the others follow.
-    for name in sorted(tensors, key=lambda name: name in tied):
-        tensor, source, place = tensors[name], sources[name], places[name]
-        quantized = isinstance(tensor, FP8Weight)
+    for name in sorted(places, key=lambda name: name in tied):
+        content, source, place = contents[name], sources[name], places[name]
         layers = [names.layer_of(entry) for entry in source.groups[0]]
         targets = [*(map(any_expert, layers) if source.per_expert else layers), place.layer]
-        ignored += targets if place in linears and not quantized else []
-        if id(tensor) in written:
+        ignored += targets if place in linears and not content.setting else []
+        if id(content) in written:
             continue
-        written.add(id(tensor))
-        if isinstance(tensor, FP8Weight):
-            compressed.add(place.layer, _split(tensor.quantized, source), tensor.setting, targets)
-            if caveat := _caveat(catalog.modules[place.path], tensor, source, name in tied):
-                compressed.notes[caveat].append(place.layer)
+        written.add(id(content))
+        module = catalog.modules[place.path]
+        parts = _parts(content, source, is_transposed(module, place.attribute))
+        if content.setting:
+            compressed.add(place.layer, parts, content.setting, targets)
+            if fault := _misreading(module, content.setting, source, name in tied):
+                compressed.misread[fault].append(place.layer)
         else:
-            compressed.tensors |= _split(tensor, source)
-    return compressed, compressed.config(ignored)
+            for key, part in parts:
+                compressed.write(key, part)
+    return ignored
 
 
-def _split(whole: Part, source: names.Source) -> dict[str, Part]:
-    """A tensor's parts, by their names on disk."""
+def _parts(content: Content, source: names.Source, transposed: bool) -> Iterator[tuple[str, Any]]:
+    """A tensor's parts, with their names on disk."""
     if not source.per_expert:
-        return {source.entries[0].name: whole}
-    parts = {}
+        yield source.entries[0].name, content.read(None)
+        return
     for expert, group in enumerate(source.groups):
-        stop = 0
+        matrix, stop = content.read(expert), 0
         for entry in group:
             start, stop = stop, stop + entry.shape[0]
-            if isinstance(whole, Quantized):
-                parts[entry.name] = whole.expert(expert).channels(start, stop)
+            if isinstance(matrix, Quantized):
+                yield entry.name, matrix.channels(start, stop)
             else:
-                parts[entry.name] = whole[expert, start:stop]
-    return parts
+                yield entry.name, (matrix.mT if transposed else matrix)[start:stop]
 
 
-def _caveat(module: nn.Module, weight: FP8Weight, source: names.Source, tied: bool) -> str | None:
-    """What other readers do with a weight, where that is not what we do."""
-    if source.per_expert and weight.setting.weight_format == NVFP4:
-        return "may drop the global scales of these NVFP4 experts, as transformers 5.27 does"
+def _misreading(
+    module: nn.Module, setting: Setting, source: names.Source, tied: bool
+) -> str | None:
+    """What transformers would get wrong about a weight, with no error."""
+    if source.per_expert and setting.weight_format == NVFP4:
+        return "drop the global scales of these NVFP4 experts"
     if not (source.per_expert or isinstance(module, nn.Linear)):
-        return "cannot read these, which are no nn.Linear"
-    return "may use the embedding in place of these" if tied else None
+        return "drop the scales of these, which are no nn.Linear"
+    return "use the embedding in place of these" if tied else None
 
 
-def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that overlap, as an input scale of many experts does."""
-    separate, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        separate[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
-        seen.add(tensor.data_ptr())
-    return separate
+def _warn(model: nn.Module, quantization: dict[str, Any] | None, compressed: Compressed) -> None:
+    if quantization is None:
+        warnings.warn("fp8_fx saves no quantized weight. Call quantize_ first.", stacklevel=4)
+    refusal = "are told to refuse this checkpoint, because they would"
+    notes = compressed.notes | {f"{refusal} {x}": y for x, y in compressed.misread.items()}
+    for note, layers in notes.items() if is_pretrained(model) else ():
+        warnings.warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.", stacklevel=4)
 
 
-def _configs(
-    model: Any, folder: Path, quantization: dict[str, Any] | None, compressed: Compressed
-) -> dict[str, dict[str, Any]]:
-    """The JSON files to write beside the weights, by name."""
-    configs = {}
-    if is_pretrained(model):
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [type(model).__name__], model.dtype
-        named = model.named_modules()
-        biases = {join(path, "bias") for path, each in named if getattr(each, ADDED_BIAS, False)}
-        if biases and (undeclared := huggingface.declare_biases(model, config, biases)):
-            note = "drop these biases, because no switch of the config adds exactly them"
-            compressed.notes[note] = sorted(undeclared)
-        fields = json.loads(config.to_json_string())
-        if model.can_generate():
-            configs[files.GENERATION_CONFIG] = json.loads(model.generation_config.to_json_string())
-    else:
-        fields = files.read_json(folder / files.CONFIG)
-    fields.pop("compression_config", None)
-    fields.pop("quantization_config", None)
-    configs[files.CONFIG] = fields | ({"quantization_config": quantization} if quantization else {})
-    return configs
-
-
-def _earlier_files(folder: Path) -> list[Path]:
-    """Those that would tell other readers of different weights."""
-    index = folder / files.INDEX
-    listed = set(files.shards_in(index) if index.exists() else ()) - {folder / files.WEIGHTS}
-    shards = [each for each in listed if each.suffix == ".safetensors"]
-    return [folder / files.MODELOPT_CONFIG, index, *shards]
+def _copy_companions(model: nn.Module, scratch: Path, folder: Path) -> set[Path]:
+    """Return the folder's own, which these outdate."""
+    source = hub.source_of(model)
+    if source is None or not (companions := hub.companions_in(source)):
+        return set()
+    for file in (*companions, *source.glob(hub.LICENSES)):
+        copy = scratch / file.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+    return set(hub.companions_in(folder))

@@ -56,6 +56,12 @@ def is_pretrained(model: nn.Module | None) -> bool:
     return module is not None and isinstance(model, module.PreTrainedModel)
 
 
+def is_diffusers(model: nn.Module | None) -> bool:
+    """Whether it is a model of diffusers, which this does not import."""
+    module = sys.modules.get("diffusers.models.modeling_utils")
+    return module is not None and isinstance(model, module.ModelMixin)
+
+
 def _class_counts(config: Any) -> list[Any]:
     counts = [value for key, value in vars(config).items() if "vocab" in key]
     for key in config.sub_configs:

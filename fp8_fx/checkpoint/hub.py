@@ -1,0 +1,116 @@
+"""Where a model comes from: a folder or the hub, and the files that belong with its weights."""
+
+import importlib.util
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from fp8_fx.checkpoint import files
+from fp8_fx.model.defaults import is_pretrained
+
+OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+LICENSES = "LICENSE*"
+# The files of tokenizers, of processors, and of a SentenceTransformer's other modules.
+_COMPANIONS = (
+    "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*vocab*.json", "vocab.txt",
+    "merges.txt", "bpe.codes", "*.model", "*.spm", "*.tiktoken", "tekken.json", "normalizer.json",
+    "chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json",
+    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json",
+    "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors",
+)  # fmt: skip
+_SNAPSHOT = re.compile(r"(.*)/models--([^/]+)/snapshots/([^/]+)/?(.*)")
+# On a model: the folder that it was loaded from, and whether all companions are there.
+_SOURCE = "_fp8_fx_source"
+
+
+def fetch(
+    name: str | os.PathLike[str],
+    subfolder: str,
+    variant: str | None,
+    only_config: bool,
+    options: dict[str, Any],
+) -> Path:
+    """The local folder of a model, downloaded if need be."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path / subfolder
+    if path.exists() or not isinstance(name, str):
+        raise FileNotFoundError(f"{path} is not a folder.")
+    if importlib.util.find_spec("huggingface_hub") is None:
+        raise ImportError('from_pretrained needs transformers: pip install "fp8_fx[transformers]"')
+    import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
+
+    wanted = [files.CONFIG, files.GENERATION_CONFIG, files.MODELOPT_CONFIG]
+    if not only_config:
+        stems = [Path(each).stem for each in (files.WEIGHTS, files.DIFFUSERS_WEIGHTS)]
+        tag = f".{variant}" if variant else ""
+        shards = (f"{tag}-[0-9]*[0-9]", f"-[0-9]*[0-9]{tag}")
+        wanted += [f"{stem}{shard}.safetensors" for stem in stems for shard in shards]
+        wanted += [*files.main_names(variant), *_COMPANIONS, LICENSES]
+    patterns = ["model_index.json", *(Path(subfolder, each).as_posix() for each in wanted)]
+    try:
+        root = huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options)
+    except HFValidationError:
+        raise FileNotFoundError(f"{path} is neither a folder nor a name on the hub.") from None
+    return Path(root, subfolder)
+
+
+def companions_in(folder: Path) -> list[Path]:
+    return sorted({file for each in _COMPANIONS for file in folder.glob(each) if file.is_file()})
+
+
+def remember_source(model: Any, folder: Path, complete: bool) -> None:
+    setattr(model, _SOURCE, (str(folder.absolute()), complete))
+
+
+def source_of(model: Any) -> Path | None:
+    """The folder with the companions of a transformers model, if it was loaded from one."""
+    if not (is_pretrained(model) and model.name_or_path):
+        return None
+    folder, complete = vars(model).get(_SOURCE) or (_find(model), False)
+    try:
+        if folder is None or not Path(folder).is_dir():
+            raise FileNotFoundError("its folder was not found")
+        if not complete:
+            _download_companions(Path(folder))
+    except OSError as error:
+        why = str(error).strip().splitlines()[0].rstrip(".")
+        warnings.warn(
+            f"fp8_fx cannot copy the tokenizer or processor of {model.name_or_path!r}: {why}. "
+            "Save it to the same folder with its own save_pretrained.",
+            stacklevel=5,
+        )
+        return None
+    return Path(folder)
+
+
+def _find(model: Any) -> Path | None:
+    """transformers keeps only a name, so the config there must show that it is this model's."""
+    import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
+
+    config: Any = Path(model.name_or_path, files.CONFIG)
+    if not config.exists():
+        try:
+            config = huggingface_hub.try_to_load_from_cache(model.name_or_path, files.CONFIG)
+        except HFValidationError:
+            return None
+    if not isinstance(config, str | Path):
+        return None
+    fits = files.read_json(Path(config)).get("model_type") in (None, model.config.model_type)
+    return Path(config).parent if fits else None
+
+
+def _download_companions(folder: Path) -> None:
+    """A snapshot in the hub's cache holds only the files that were asked for so far."""
+    import huggingface_hub
+
+    if match := _SNAPSHOT.fullmatch(folder.as_posix()):
+        cache, repository, commit, subfolder = match.groups()
+        patterns = [Path(subfolder, each).as_posix() for each in (*_COMPANIONS, LICENSES)]
+        huggingface_hub.snapshot_download(
+            repository.replace("--", "/"), revision=commit, cache_dir=cache, allow_patterns=patterns
+        )

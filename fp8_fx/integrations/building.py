@@ -1,0 +1,152 @@
+"""Build a transformers or diffusers model from its config, on the meta device."""
+
+import copy
+import importlib.util
+import math
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8_fx.checkpoint import files, names
+from fp8_fx.checkpoint.configs import QUANTIZATION_KEYS
+from fp8_fx.formats.format import FLOATS
+from fp8_fx.model.catalog import Catalog
+
+# Each unit of these is a Python object, which costs time even on the meta device.
+_LIMITS = {
+    r"(^n|num)_(\w+_)?(layers?|blocks)$|^(\w+coder_layers|depths?|layers_per_block)$": 1024,
+    r"(^n|num)_(\w+_)?experts$": 2**14,
+    r"^num_labels$": 2**18,
+}
+# Arguments of the hosts' from_pretrained that are no attribute of a config.
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+
+
+def check_folder(folder: Path) -> None:
+    if not (folder / files.CONFIG).exists():
+        hint = "fp8_fx.load needs none."
+        if (folder / "model_index.json").exists():
+            hint = "It is a pipeline: name its denoiser as the subfolder, such as 'transformer'."
+        raise FileNotFoundError(f"{folder} has no {files.CONFIG}. {hint}")
+
+
+def build(folder: Path, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any) -> Any:
+    """`overrides` change the config, as the keywords of the host's `from_pretrained` do."""
+    fields = _plain(files.read_json(folder / files.CONFIG))
+    host = "diffusers" if "_class_name" in fields else "transformers"
+    if importlib.util.find_spec(host) is None:
+        raise ImportError(f'from_pretrained needs {host}: pip install "fp8_fx[{host}]"')
+    builder = _of_diffusers if host == "diffusers" else _of_transformers
+    return builder(folder, fields, dtype, entries, dict(overrides)).eval()
+
+
+def _plain(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the quantization config, on which the host would act itself."""
+    for key, value in config.items():
+        for pattern, limit in _LIMITS.items():
+            counts = value if isinstance(value, list) else [value]
+            if re.search(pattern, key) and any(isinstance(x, int) and x > limit for x in counts):
+                raise ValueError(f"The config's {key!r} is {value}, past the limit of {limit}.")
+    return {
+        key: _plain(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+        and not ("_implementation" in key and "/" in str(value))  # names code on the hub
+    }
+
+
+def _dtype(asked: Any, configured: Any, entries: Mapping[str, files.Entry]) -> torch.dtype:
+    if asked in (None, "auto"):
+        floats = [x for x in entries.values() if x.dtype in FLOATS and "_scale" not in x.name]
+        largest = max(floats, key=lambda each: math.prod(each.shape), default=None)
+        asked = configured or (largest.dtype if largest else torch.float32)
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if dtype not in FLOATS:
+        raise ValueError(f"dtype must be one of {FLOATS}, not {asked!r}.")
+    return dtype
+
+
+def _refuse_unknown(arguments: Any) -> None:
+    for name in arguments:
+        raise TypeError(
+            f"{name!r} is neither an argument of fp8_fx.from_pretrained nor a key of the config."
+        )
+
+
+def _of_transformers(
+    folder: Path, fields: Any, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any
+) -> Any:
+    import transformers
+
+    options = {key: overrides.pop(key) for key in _IMPLEMENTATIONS if key in overrides}
+    generation = overrides.pop("generation_config", None)
+    if (given := overrides.pop("config", None)) is not None:
+        fields = _plain(given.to_dict()) | {"architectures": fields.get("architectures")}
+    if fields.get("auto_map") and fields.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            "This model needs code from its repository, which fp8_fx never runs. Load it with "
+            "transformers and quantization_config=fp8_fx.FP8FxConfig(), or build it and use "
+            "fp8_fx.load."
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        files.write_json(Path(scratch, files.CONFIG), fields)
+        config, unused = transformers.AutoConfig.from_pretrained(
+            scratch, trust_remote_code=False, return_unused_kwargs=True, **overrides
+        )
+    _refuse_unknown(unused.keys() & overrides.keys())
+    options["dtype"] = _dtype(dtype, config.dtype, entries)
+    name = (config.architectures or ["AutoModel"])[0]
+    kind: Any = getattr(transformers, name, None)
+    with torch.device("meta"):
+        if isinstance(config, getattr(kind, "config_class", None) or ()):
+            model = kind._from_config(config, **options)
+        elif name == "AutoModel" or name.endswith("ForCausalLM"):
+            auto = kind if name == "AutoModel" else transformers.AutoModelForCausalLM
+            model = auto.from_config(config, trust_remote_code=False, **options)
+        else:
+            raise ValueError(f"transformers has no {name!r}. Build it, and use fp8_fx.load.")
+    _widen(model, [each.replace("*", ".*") for each in model._get_dtype_plan(options["dtype"])])
+    stored = files.read_json(folder / files.GENERATION_CONFIG)
+    if generation is not None:
+        model.generation_config = copy.deepcopy(generation)
+    elif stored and model.can_generate():
+        model.generation_config = type(model.generation_config).from_dict(stored)
+    return model
+
+
+def _of_diffusers(
+    folder: Path, fields: Any, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any
+) -> Any:
+    import accelerate
+    import diffusers
+
+    kind: Any = getattr(diffusers, str(fields["_class_name"]), None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+        raise ValueError(
+            f"diffusers has no model {fields['_class_name']!r}. Build it, and use fp8_fx.load."
+        )
+    dtype, default = _dtype(dtype, None, entries), torch.get_default_dtype()
+    try:
+        torch.set_default_dtype(dtype)
+        # Buffers stay real: diffusers cannot compute them again.
+        with accelerate.init_empty_weights(include_buffers=False):
+            model, unused = kind.from_config(fields, return_unused_kwargs=True, **overrides)  # type: ignore[attr-defined]
+    finally:
+        torch.set_default_dtype(default)
+    _refuse_unknown(unused.keys() & overrides.keys())
+    _widen(model, [rf"(^|\.){re.escape(x)}(\.|$)" for x in model._keep_in_fp32_modules or ()])
+    return model
+
+
+def _widen(model: nn.Module, patterns: list[str]) -> None:
+    """Some tensors stay in fp32 whatever the model's dtype, such as DeepSeek's routing bias."""
+    named = Catalog({"": model})
+    for name, place in names.places_of(named).items():
+        tensor = named.tensor_at(place)
+        if tensor.is_floating_point() and any(re.search(each, name) for each in patterns):
+            tensor.data = tensor.data.float()

@@ -1,0 +1,109 @@
+"""Quantize while transformers loads. Importing this imports transformers, and registers with it."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fp8_fx.checkpoint import hub, huggingface
+from fp8_fx.checkpoint.producers import OURS, read_config
+from fp8_fx.compat.sharding import is_sharded
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.integrations.methods import adapt
+from fp8_fx.integrations.placement import refuse_disk
+from fp8_fx.model.catalog import Catalog, attach, is_transposed, join
+from fp8_fx.model.recipe import Recipe
+from fp8_fx.weights.convert import assign, plan_conversion, quantize_in_place, warn_of_leftovers
+from fp8_fx.weights.packing import quantize_weight
+from fp8_fx.weights.tensor import FP8Weight
+
+
+@register_quantization_config(OURS)
+class FP8FxConfig(QuantizationConfigMixin):
+    """Pass it to transformers' `from_pretrained` as the `quantization_config`."""
+
+    def __init__(self, recipe: Mapping[str, Any] | None = None, quant_method: str = OURS) -> None:
+        Recipe(recipe)  # A mistake shows before any download.
+        self.quant_method: Any = quant_method  # transformers passes it back from `to_dict`.
+        self.recipe = None if recipe is None else copy.deepcopy(dict(recipe))
+
+
+@register_quantizer(OURS)
+class _Quantizer(HfQuantizer):
+    requires_calibration = False
+    is_compileable = True
+    is_trainable = True  # Gradients pass through to adapters.
+    quantization_config: Any
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        refuse_disk(device_map)
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if stored := kwargs.get("checkpoint_files"):
+            folder = Path(stored[0]).parent
+            # transformers skips a format that it does not know, and would load codes as values.
+            if read_config(folder, {}):
+                raise ValueError(f"{folder} is quantized already. Use fp8_fx.from_pretrained.")
+            hub.remember_source(model, folder, complete=False)
+        catalog, tied = attach(model, self.quantization_config.recipe), huggingface.tied_names(model)
+        self.settings: dict[str, Setting] = {}
+        for place, (setting, users) in plan_conversion(catalog).items():
+            name = join(place.path, place.attribute)
+            if len(users) == 1 and name not in {*tied, *tied.values()}:
+                self.settings[name] = setting
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self.settings and not is_sharded(model.get_parameter(param_name))
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        setting = self.settings.get(param_name)
+        return setting.weight_format.bytes_per_value if setting else param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self.settings)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        for name in self.settings:
+            path, _, attribute = name.rpartition(".")
+            if isinstance(weight := model.get_parameter(name), FP8Weight):
+                assign(model.get_submodule(path), attribute, weight.requires_grad_(False))
+        with torch.inference_mode(False):
+            quantize_in_place(Catalog({"": model}))  # What is tied, sharded or newly initialized.
+        warn_of_leftovers(Catalog({"": model}))
+        adapt(model)
+        return model
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, settings: Mapping[str, Setting]) -> None:
+        self.settings = settings
+
+    def convert(self, input_dict: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
+        converted = {}
+        for key, values in input_dict.items():
+            name = key if len(input_dict) > 1 else context["full_layer_name"]
+            value = values[0] if isinstance(values, list) else values
+            converted[name] = self._weight(context["model"], name, value)
+        return converted
+
+    def _weight(self, model: nn.Module, name: str, value: Tensor) -> Tensor:
+        if name not in self.settings:
+            return value
+        path, _, attribute = name.rpartition(".")
+        # transformers leaves this check to the quantizer.
+        if value.shape != (shape := model.get_parameter(name).shape):
+            raise ValueError(f"{name!r} is {list(shape)} in the model, not {list(value.shape)}.")
+        setting = self.settings[name]
+        transposed = is_transposed(model.get_submodule(path), attribute)
+        with torch.inference_mode(False):
+            quantized = quantize_weight(value.mT if transposed else value, setting.weight_format)
+            return nn.Parameter(FP8Weight(quantized, setting, transposed, value.dtype), False)
