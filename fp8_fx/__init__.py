@@ -1,12 +1,17 @@
 """Run a model's linear layers in FP8: `torch.compile(model, backend="fp8_fx")`."""
 
+from typing import TYPE_CHECKING, Any
+
 from fp8_fx.api import configure, explain, quantize_, refresh, report, suggest_recipe
-from fp8_fx.checkpoint.loading import load
-from fp8_fx.checkpoint.saving import save
 from fp8_fx.integrations.pretrained import from_pretrained
+from fp8_fx.integrations.storage import load, save
 from fp8_fx.reporting.report import Report
 
+if TYPE_CHECKING:
+    from fp8_fx.integrations.quantizer import FP8FxConfig as FP8FxConfig
+
 __version__ = "0.1.0"
+# `FP8FxConfig` is public too. Here it would make `import *` need transformers.
 __all__ = [
     "Report",
     "configure",
@@ -19,3 +24,11 @@ __all__ = [
     "save",
     "suggest_recipe",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "FP8FxConfig":
+        raise AttributeError(f"module 'fp8_fx' has no attribute {name!r}")
+    from fp8_fx.integrations.quantizer import FP8FxConfig
+
+    return FP8FxConfig

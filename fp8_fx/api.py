@@ -10,6 +10,8 @@ from fp8_fx.accuracy import explanation, suggestion
 from fp8_fx.accuracy.calibration import observe, quantize_calibrated
 from fp8_fx.accuracy.running import Batch, twin_of
 from fp8_fx.compat.dynamo import register_backend
+from fp8_fx.integrations.containers import denoisers
+from fp8_fx.integrations.methods import adapt
 from fp8_fx.model import catalog
 from fp8_fx.model.records import forget
 from fp8_fx.reporting.gathering import gather
@@ -34,6 +36,12 @@ def quantize_(
     Without a recipe, it follows the one from `configure`, or else the default. `calibration` is
     batches of typical inputs, to which it fits the scales and the biases.
     """
+    if not isinstance(model, nn.Module):
+        if calibration is not None:
+            raise TypeError("Calibration takes a pipeline's denoiser, and that module's inputs.")
+        for denoiser in denoisers(model):
+            quantize_(denoiser, recipe)
+        return model
     seen = None if calibration is None else observe(twin_of(model, recipe), calibration)
     if recipe is not None:
         catalog.attach(model, recipe)
@@ -43,6 +51,7 @@ def quantize_(
             quantize_in_place(catalog.Catalog({"": model}))
         else:
             quantize_calibrated(catalog.Catalog({"": model}), seen)
+    adapt(model)
     warn_of_leftovers(catalog.Catalog({"": model}))
     return model
 

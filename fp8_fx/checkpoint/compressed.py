@@ -20,7 +20,6 @@ from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.int8 import PLAIN_INT8, ROTATED_INT8
 from fp8_fx.formats.schemes import Setting
 
-
 # compressed-tensors rejects a status that it does not know, and shows this one in its error.
 _ONLY_OURS = "needs fp8_fx.from_pretrained"
 

@@ -36,7 +36,9 @@ def random_entries(catalog: Catalog, quant: QuantConfig | None) -> dict[str, Ent
             encoding = None
         for entry in source.entries:
             if encoding:
-                shape = oriented(entry.shape, is_transposed(catalog.modules[place.path], place.attribute))
+                shape = oriented(
+                    entry.shape, is_transposed(catalog.modules[place.path], place.attribute)
+                )
                 entries += _quantized(entry.name, shape, encoding)
             else:
                 entries.append(_entry(entry.name, entry.dtype, entry.shape, _uniform, _WEIGHT_AMAX))

@@ -88,7 +88,9 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: Path, variant: str | None = None) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
+def open_checkpoint(
+    path: Path, variant: str | None = None
+) -> Iterator[tuple[dict[str, Entry], dict[str, str]]]:
     """The tensors and the metadata of a safetensors file, an index, or a folder with either.
 
     The files stay open, so that a save to the same path cannot swap them halfway.

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from fp8_fx.checkpoint import files
 from fp8_fx.model.defaults import is_pretrained
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
-LICENSES = "LICENSE*"
+_LICENSES = "LICENSE*"
 # The files of tokenizers, of processors, and of a SentenceTransformer's other modules.
 _COMPANIONS = (
     "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*vocab*.json", "vocab.txt",
@@ -49,7 +50,7 @@ def fetch(
         tag = f".{variant}" if variant else ""
         shards = (f"{tag}-[0-9]*[0-9]", f"-[0-9]*[0-9]{tag}")
         wanted += [f"{stem}{shard}.safetensors" for stem in stems for shard in shards]
-        wanted += [*files.main_names(variant), *_COMPANIONS, LICENSES]
+        wanted += [*files.main_names(variant), *_COMPANIONS, _LICENSES]
     patterns = ["model_index.json", *(Path(subfolder, each).as_posix() for each in wanted)]
     try:
         root = huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options)
@@ -64,6 +65,14 @@ def companions_in(folder: Path) -> list[Path]:
 
 def remember_source(model: Any, folder: Path, complete: bool) -> None:
     setattr(model, _SOURCE, (str(folder.absolute()), complete))
+
+
+def copy_companions(model: Any, folder: Path) -> None:
+    if source := source_of(model):
+        for file in (*companions_in(source), *filter(Path.is_file, source.glob(_LICENSES))):
+            copy = folder / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 def source_of(model: Any) -> Path | None:
@@ -110,7 +119,7 @@ def _download_companions(folder: Path) -> None:
 
     if match := _SNAPSHOT.fullmatch(folder.as_posix()):
         cache, repository, commit, subfolder = match.groups()
-        patterns = [Path(subfolder, each).as_posix() for each in (*_COMPANIONS, LICENSES)]
+        patterns = [Path(subfolder, each).as_posix() for each in (*_COMPANIONS, _LICENSES)]
         huggingface_hub.snapshot_download(
             repository.replace("--", "/"), revision=commit, cache_dir=cache, allow_patterns=patterns
         )

@@ -14,7 +14,6 @@ from fp8_fx.checkpoint.files import Entry, open_checkpoint
 from fp8_fx.checkpoint.planning import LoadPlan, Step, plan_load
 from fp8_fx.checkpoint.policy import Policy
 from fp8_fx.checkpoint.producers import OURS, QuantConfig, read_config
-from fp8_fx.compat.dynamo import uncompiled
 from fp8_fx.compat.sharding import is_sharded, local, sharded_like
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.schemes import Setting
@@ -30,7 +29,7 @@ DeviceOf = Callable[[Place], torch.device]
 def load(model: nn.Module, path: Path) -> None:
     with open_checkpoint(path) as (entries, metadata):
         if path.suffix == ".safetensors" and OURS not in metadata:
-            entries, quant = single_file.read(uncompiled(model), entries, metadata, path.parent)
+            entries, quant = single_file.read(model, entries, metadata, path.parent)
         else:
             quant = read_config(path if path.is_dir() else path.parent, metadata)
         run(plan(model, entries, quant))
@@ -44,8 +43,8 @@ def plan(
     dummy: bool = False,
 ) -> LoadPlan:
     """Raise every error and warning of a load. The model does not change yet."""
-    catalog = Catalog({"": uncompiled(model)})
-    model, policy = catalog.modules[""], Policy(catalog, quant is not None, weight_only)
+    catalog = Catalog({"": model})
+    policy = Policy(catalog, quant is not None, weight_only)
     try:
         planned = plan_load(catalog, entries, quant, policy, dummy)
     except ValueError as error:

@@ -123,7 +123,9 @@ def _by_expert(name: str, pieces: list[list[Entry]]) -> Source:
     return Source(tuple(tuple(each[n] for each in numbered) for n in range(count)), True)
 
 
-def sources_to_write(model: nn.Module, tensors: Mapping[str, Tensor], quantized: bool) -> dict[str, Source]:
+def sources_to_write(
+    model: nn.Module, tensors: Mapping[str, Tensor], quantized: bool
+) -> dict[str, Source]:
     """How the model's published checkpoints name and split its tensors. Nothing can be read."""
     sources = {name: Source(((huggingface.empty_entry(name, t),),)) for name, t in tensors.items()}
     published = huggingface.published(model, tensors)

@@ -69,7 +69,9 @@ def plan_load(
     for name, followed in huggingface.tied_names(model).items():
         if name in places and followed in sources:
             sources.setdefault(name, sources[followed])
-    planner = _Planner(catalog, entries, quant, policy, dummy, sources, used, LoadPlan(catalog, policy))
+    planner = _Planner(
+        catalog, entries, quant, policy, dummy, sources, used, LoadPlan(catalog, policy)
+    )
 
     sharers: dict[int, dict[str, Place]] = defaultdict(dict)
     for name, place in places.items():

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -35,11 +34,12 @@ def save(
     path: Path,
     max_shard_size: int | str | None = None,
     given: Mapping[Place, Content] | None = None,
-    new_companions: bool = False,
+    add_companions: Callable[[Path], None] | None = None,
 ) -> None:
     """`given` stands in for the model's own tensors.
 
-    A tokenizer that the folder has already is kept, unless `new_companions` is set.
+    `add_companions` writes the tokenizer and the like to a folder. By default, they are copied from
+    the model's source unless `path` has its own.
     """
     is_file = path.suffix == ".safetensors"
     if is_file and max_shard_size is not None:
@@ -66,8 +66,12 @@ def save(
         weights = shards.finish(path.name if is_file else files.WEIGHTS, {OURS: json.dumps(header)})
         stale = set() if is_file else writing.weight_files(folder)
         described.write(scratch, quantization)
-        if not is_file and (new_companions or not hub.companions_in(folder)):
-            stale |= _copy_companions(model, scratch, folder)
+        if add_companions:
+            add_companions(scratch)
+        elif not (is_file or hub.companions_in(folder)):
+            hub.copy_companions(model, scratch)
+        if hub.companions_in(scratch):  # A mix of two tokenizers' files would be neither.
+            stale |= set(hub.companions_in(folder))
         stale -= {folder / each.relative_to(scratch) for each in scratch.rglob("*")}
         writing.move_in(scratch, weights)
         # Readers prefer the single file to an index, so it must go before the shards of either.
@@ -165,15 +169,3 @@ def _warn(model: nn.Module, quantization: dict[str, Any] | None, compressed: Com
     notes = compressed.notes | {f"{refusal} {x}": y for x, y in compressed.misread.items()}
     for note, layers in notes.items() if is_pretrained(model) else ():
         warnings.warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.", stacklevel=4)
-
-
-def _copy_companions(model: nn.Module, scratch: Path, folder: Path) -> set[Path]:
-    """Return the folder's own, which these outdate."""
-    source = hub.source_of(model)
-    if source is None or not (companions := hub.companions_in(source)):
-        return set()
-    for file in (*companions, *source.glob(hub.LICENSES)):
-        copy = scratch / file.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
-    return set(hub.companions_in(folder))

@@ -36,7 +36,9 @@ def read(
     tensors = comfy.read(entries, metadata)
     derivations = _derivations(model, tensors, dtypes)
     stored = [_derive(name, each, tensors) for name, each in derivations.items()]
-    if e5m2 := [name for name, x in entries.items() if x.dtype == torch.float8_e5m2 and x.shape[1:]]:
+    if e5m2 := [
+        name for name, x in entries.items() if x.dtype == torch.float8_e5m2 and x.shape[1:]
+    ]:
         _warn("has no scheme for e5m2, and reads these as unquantized values", e5m2)
 
     entries, targets = {each.entry.name: each.entry for each in stored}, {}

@@ -23,6 +23,15 @@ _LIMITS = {
     r"(^n|num)_(\w+_)?experts$": 2**14,
     r"^num_labels$": 2**18,
 }
+# The hosts check few of a config's values, so a wrong one fails wherever it is first used.
+_FROM_BAD_VALUES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+)
 # Arguments of the hosts' from_pretrained that are no attribute of a config.
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 
@@ -42,7 +51,19 @@ def build(folder: Path, dtype: Any, entries: Mapping[str, files.Entry], override
     if importlib.util.find_spec(host) is None:
         raise ImportError(f'from_pretrained needs {host}: pip install "fp8_fx[{host}]"')
     builder = _of_diffusers if host == "diffusers" else _of_transformers
-    return builder(folder, fields, dtype, entries, dict(overrides)).eval()
+    from huggingface_hub.errors import StrictDataclassError
+
+    try:
+        model, unused = builder(folder, fields, dtype, entries, dict(overrides))
+    except (*_FROM_BAD_VALUES, StrictDataclassError) as error:
+        raise ValueError(
+            f"{host} cannot build a model from {folder / files.CONFIG}: {error}"
+        ) from error
+    for name in unused.keys() & overrides.keys():
+        raise TypeError(
+            f"{name!r} is neither an argument of fp8_fx.from_pretrained nor a key of the config."
+        )
+    return model.eval()
 
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:
@@ -71,16 +92,10 @@ def _dtype(asked: Any, configured: Any, entries: Mapping[str, files.Entry]) -> t
     return dtype
 
 
-def _refuse_unknown(arguments: Any) -> None:
-    for name in arguments:
-        raise TypeError(
-            f"{name!r} is neither an argument of fp8_fx.from_pretrained nor a key of the config."
-        )
-
-
 def _of_transformers(
     folder: Path, fields: Any, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any
-) -> Any:
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and the arguments that nothing took."""
     import transformers
 
     options = {key: overrides.pop(key) for key in _IMPLEMENTATIONS if key in overrides}
@@ -98,7 +113,6 @@ def _of_transformers(
         config, unused = transformers.AutoConfig.from_pretrained(
             scratch, trust_remote_code=False, return_unused_kwargs=True, **overrides
         )
-    _refuse_unknown(unused.keys() & overrides.keys())
     options["dtype"] = _dtype(dtype, config.dtype, entries)
     name = (config.architectures or ["AutoModel"])[0]
     kind: Any = getattr(transformers, name, None)
@@ -116,12 +130,12 @@ def _of_transformers(
         model.generation_config = copy.deepcopy(generation)
     elif stored and model.can_generate():
         model.generation_config = type(model.generation_config).from_dict(stored)
-    return model
+    return model, unused
 
 
 def _of_diffusers(
     folder: Path, fields: Any, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any
-) -> Any:
+) -> tuple[Any, dict[str, Any]]:
     import accelerate
     import diffusers
 
@@ -138,9 +152,8 @@ def _of_diffusers(
             model, unused = kind.from_config(fields, return_unused_kwargs=True, **overrides)  # type: ignore[attr-defined]
     finally:
         torch.set_default_dtype(default)
-    _refuse_unknown(unused.keys() & overrides.keys())
     _widen(model, [rf"(^|\.){re.escape(x)}(\.|$)" for x in model._keep_in_fp32_modules or ()])
-    return model
+    return model, unused
 
 
 def _widen(model: nn.Module, patterns: list[str]) -> None:

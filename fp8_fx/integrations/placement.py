@@ -63,7 +63,9 @@ def _device(name: Any) -> torch.device:
     try:
         return torch.device(name)
     except RuntimeError as error:
-        raise ValueError(f"{name!r} is neither a device nor one of {_STRATEGIES}: {error}") from None
+        raise ValueError(
+            f"{name!r} is neither a device nor one of {_STRATEGIES}: {error}"
+        ) from None
 
 
 def _infer(plan: LoadPlan, strategy: str, max_memory: Any) -> DeviceMap:

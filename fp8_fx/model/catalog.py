@@ -64,7 +64,9 @@ def expert_weights(module: nn.Module) -> Mapping[str, bool]:
     """The weights of a module of experts, and whether each is [inputs, outputs]."""
     # transformers marks most such modules with the order of their dimensions.
     if hasattr(module, "is_transposed") and hasattr(module, "down_proj"):
-        return dict.fromkeys(("gate_up_proj", "gate_proj", "up_proj", "down_proj"), bool(module.is_transposed))
+        return dict.fromkeys(
+            ("gate_up_proj", "gate_proj", "up_proj", "down_proj"), bool(module.is_transposed)
+        )
     return _UNMARKED_EXPERTS.get(type(module).__name__, {})
 
 

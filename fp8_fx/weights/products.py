@@ -51,7 +51,9 @@ def _inputs_of(whole: Quantized, start: int, stop: int) -> Quantized | None:
     block_scales = whole.block_scales
     return whole._replace(
         codes=whole.codes[:, start // packing : stop // packing],
-        block_scales=None if block_scales is None else block_scales[:, start // size : stop // size],
+        block_scales=None
+        if block_scales is None
+        else block_scales[:, start // size : stop // size],
     )
 
 

@@ -19,8 +19,8 @@ from fp8_fx.compat.tensors import (
 )
 from fp8_fx.formats.format import Quantized, as_bytes
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.ops.usage import share_usage, usage_of
 from fp8_fx.kernels.devices import gpu_of
+from fp8_fx.ops.usage import share_usage, usage_of
 from fp8_fx.weights.eager import SHORTCUTS
 from fp8_fx.weights.packing import oriented, prepare, quantize_weight, write
 from fp8_fx.weights.products import PRODUCTS
@@ -62,7 +62,9 @@ class FP8Weight(Tensor):
         layout: Layout | None = None,
         requires_grad: bool = False,
     ) -> "FP8Weight":
-        if isinstance(quantized, FP8Weight):  # accelerate calls a parameter's type on its new value.
+        if isinstance(
+            quantized, FP8Weight
+        ):  # accelerate calls a parameter's type on its new value.
             return torch.nn.Parameter(quantized, requires_grad)  # type: ignore[return-value]
         shape = oriented(quantized.shape, transposed)
         steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
@@ -272,7 +274,9 @@ def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
     non_blocking = options.get("non_blocking", False)
     quantized = weight.quantized.map(lambda each: each.to(device, None, non_blocking, copy=True))
     if device != weight.device:
-        share_usage(weight.codes, quantized.codes)  # An offloaded layer's report must survive moves.
+        share_usage(
+            weight.codes, quantized.codes
+        )  # An offloaded layer's report must survive moves.
         if gpu_of(quantized.codes.device).architecture.fnuz:
             prepare(quantized)
     return FP8Weight(quantized, weight.setting, weight.transposed, dtype)

@@ -1,4 +1,4 @@
-"""The `fp8-fx` command."""
+"""`fp8-fx check`: is each scheme right and fast on this machine?"""
 
 import argparse
 import copy
@@ -6,7 +6,6 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,12 +95,12 @@ def check(device: torch.device) -> dict[str, Any]:
     return {"device": name, "versions": versions, "layer": [size, size], "rows": rows}
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="fp8-fx", description="Run PyTorch models in FP8.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    checking = commands.add_parser("check", help="is each scheme right and fast on this machine?")
-    checking.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    file = parser.parse_args(arguments).json
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    file = arguments.json
     if file and (file.is_dir() or not file.parent.is_dir()):  # Say so before minutes of work.
         parser.error(f"cannot write {file}: it must be a file in a folder that exists")
     results = check(torch.device("cuda" if torch.cuda.is_available() else "cpu"))

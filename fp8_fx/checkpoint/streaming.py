@@ -1,0 +1,36 @@
+"""Write what a load would put into a model, one tensor at a time, without the model."""
+
+import functools
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from fp8_fx.checkpoint import hub, loading, saving
+from fp8_fx.checkpoint.planning import LoadPlan, Step
+from fp8_fx.formats.format import Quantized
+
+
+@torch.no_grad()
+def convert(plan: LoadPlan, folder: Path, max_shard_size: int | str) -> None:
+    model, total = (
+        plan.catalog.modules[""],
+        sum(math.prod(x.weight.local_shape) for x in plan.steps),
+    )
+    loading.prepare(plan)
+    with tqdm(total=total, desc="Quantizing", unit=" weights", unit_scale=True) as bar:
+
+        def read(step: Step, expert: int | None) -> Tensor | Quantized:
+            dtype = plan.catalog.tensor_at(step.places[0]).dtype
+            result = step.weight.read(step.setting, dtype, expert)
+            bar.update(math.prod(result.shape))
+            return result
+
+        given = {}
+        for step in plan.steps:
+            content = saving.Content(step.setting, functools.partial(read, step))
+            given |= dict.fromkeys(step.places, content)
+        companions = functools.partial(hub.copy_companions, model)
+        saving.save(model, folder, max_shard_size, given, companions)

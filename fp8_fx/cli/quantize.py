@@ -1,0 +1,145 @@
+"""`fp8-fx quantize`: from a hub name or a folder to a folder that can be deployed."""
+
+import argparse
+import functools
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from fp8_fx.api import quantize_
+from fp8_fx.checkpoint import files, hub, loading, names, saving, streaming, writing
+from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.integrations.pretrained import planned
+from fp8_fx.model.catalog import Catalog, Place
+from fp8_fx.model.defaults import is_pretrained
+from fp8_fx.model.recipe import Recipe
+
+_WINDOW, _MAX_WINDOWS = 512, 128  # tokens in a batch, and batches
+_MAX_CHARACTERS = 2**21  # more than those tokens take in any language
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, choose = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("source", metavar="SOURCE", help="a name on the hub, or a folder")
+    add("out", metavar="OUT", type=Path, help="the folder to write")
+    choose("--scheme", metavar="NAME", help=f"one of {', '.join(SCHEMES)} (default: rowwise)")
+    choose("--recipe", type=Path, metavar="FILE", help="a recipe as JSON")
+    add("--calibration", type=Path, metavar="TEXT_FILE", help="typical text, for GPTQ")
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="default: %(default)s")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--subfolder", help="the model's folder inside SOURCE, such as a pipeline's transformer")
+
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(_line(message), file=sys.stderr)  # type: ignore[assignment, misc]
+        try:
+            print(_quantize(arguments))
+        except (ValueError, OSError, ImportError, MemoryError, SafetensorError) as error:
+            sys.exit(_line(str(error) or type(error).__name__))
+        except KeyboardInterrupt:
+            print(_line("interrupted"), file=sys.stderr)
+            sys.exit(130)
+
+
+def _line(message: object) -> str:
+    return "fp8-fx: " + " ".join(str(message).split())
+
+
+def _quantize(arguments: argparse.Namespace) -> str:
+    """Return the summary. All that the user typed is checked before any download."""
+    out, limit = arguments.out.expanduser(), writing.parse_size(arguments.max_shard_size)
+    if out.is_file() or out.suffix == ".safetensors":
+        raise ValueError(f"OUT must be a folder, and {out} is a file.")
+    if out.resolve() == Path(arguments.source, arguments.subfolder or "").expanduser().resolve():
+        raise ValueError("OUT is SOURCE, whose weights would be lost. Name another folder.")
+    recipe = _recipe(arguments)
+    text = _text(arguments.calibration) if arguments.calibration else None
+    options = {"revision": arguments.revision, "subfolder": arguments.subfolder}
+    first_recipe = recipe if text is None else {"*": None}
+    with planned(arguments.source, first_recipe, False, False, None, options) as plan:
+        model = plan.catalog.modules[""]
+        before = sum(x.entry.empty().nbytes for step in plan.steps for x in step.weight.parts)
+        if text is None:
+            streaming.convert(plan, out, limit)
+            settings = {place: step.setting for step in plan.steps for place in step.places}
+            return _summary(plan.catalog, settings, before, out)
+        Recipe(recipe).check(plan.catalog.names)
+        batches = _batches(model, text)
+        loading.run(plan)
+    quantize_(model, recipe or {}, batches, method="gptq")
+    saving.save(model, out, limit, add_companions=functools.partial(hub.copy_companions, model))
+    catalog, tokens = Catalog({"": model}), sum(each["input_ids"].numel() for each in batches)
+    settings = {place: getattr(weight, "setting", None) for place, weight in catalog.linears()}
+    return f"Calibrated on {tokens:,} tokens.\n{_summary(catalog, settings, before, out)}"
+
+
+def _recipe(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    recipe = None if arguments.scheme is None else {"*": arguments.scheme}
+    if file := arguments.recipe:
+        if not file.exists():
+            raise FileNotFoundError(f"The recipe {file} does not exist.")
+        recipe = files.read_json(file)
+    try:
+        Recipe(recipe)
+    except TypeError as error:
+        raise ValueError(error) from None
+    return recipe
+
+
+def _text(file: Path) -> str:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(_MAX_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text: {error}. Save it as UTF-8.") from None
+    if "\0" in text or not text.strip():
+        raise ValueError(f"{file} is empty, or is not UTF-8 text.")
+    return text.strip()
+
+
+def _batches(model: Any, text: str) -> list[dict[str, torch.Tensor]]:
+    source = hub.source_of(model) if is_pretrained(model) else None
+    if source is None or model.main_input_name != "input_ids":
+        raise ValueError(
+            f"A {type(model).__name__} takes no text. Calibrate it with fp8_fx.quantize_."
+        )
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Without its files, a tokenizer still loads, and knows nothing but its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ValueError(f"{source} has no tokenizer, which --calibration needs.")
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    window = min(_WINDOW, tokenizer.model_max_length, max(positions or 0, 0) or _WINDOW)
+    windows = torch.tensor([tokenizer(text, verbose=False).input_ids]).split(window, dim=1)
+    keys = ["input_ids", *(["decoder_input_ids"] if model.config.is_encoder_decoder else [])]
+    return [dict.fromkeys(keys, each) for each in windows[:_MAX_WINDOWS]]
+
+
+def _summary(
+    catalog: Catalog, settings: Mapping[Place, Setting | None], before: int, out: Path
+) -> str:
+    layers, weights, left = Counter[str](), Counter[str](), []
+    for place, weight in catalog.matrices():
+        setting = settings.get(place)
+        scheme = setting.scheme if setting else "unquantized"
+        layers[scheme] += 1
+        weights[scheme] += weight.numel()
+        left += [] if setting else [place.layer]
+    lines = [
+        f"{scheme}: {layers[scheme]} layer{'s' * (layers[scheme] != 1)}, "
+        f"{count / weights.total():.1%} of the matrices' weights"
+        + (f" ({names.listed(left)})" if scheme == "unquantized" else "")
+        for scheme, count in weights.most_common()
+    ]
+    shards = [x for x in writing.weight_files(out) if x.suffix == ".safetensors" and x.exists()]
+    after = sum(each.stat().st_size for each in shards)
+    sizes = f"{after / 1e6:,.1f} MB in {len(shards)} file{'s' * (len(shards) != 1)}"
+    return "\n".join([*lines, f"Wrote {out}: {sizes}, from {before / 1e6:,.1f} MB."])
