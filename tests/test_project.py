@@ -90,7 +90,7 @@ def test_the_peer_with_merged_weights_computes_the_same_in_fewer_products():
 
 @pytest.fixture
 def small_check(monkeypatch):
-    monkeypatch.setattr(cli, "_SIZES", dict.fromkeys(("cpu", "cuda"), (128, 2, (1, 20))))
+    monkeypatch.setattr(cli.check, "_SIZES", dict.fromkeys(("cpu", "cuda"), (128, 2, (1, 20))))
 
 
 def test_the_check_command(small_check, tmp_path, capsys):
@@ -102,8 +102,10 @@ def test_the_check_command(small_check, tmp_path, capsys):
 
 
 def test_the_check_command_fails_for_a_wrong_kernel_or_path(small_check, monkeypatch, tmp_path):
-    real = cli.reference.linear
-    monkeypatch.setattr(cli, "reference", SimpleNamespace(linear=lambda *a: [real(*a)[0] * 1.02]))
+    real = cli.check.reference.linear
+    monkeypatch.setattr(
+        cli.check, "reference", SimpleNamespace(linear=lambda *a: [real(*a)[0] * 1.02])
+    )
     with pytest.raises(SystemExit, match=r"differ from the reference: .*rowwise"):
         cli.main(["check"])
     with pytest.raises(SystemExit, match="2"):

@@ -2,12 +2,12 @@
 
 import copy
 import json
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fp8_fx.checkpoint import files, huggingface
+from fp8_fx.checkpoint.warning import warn
 from fp8_fx.model.catalog import join
 from fp8_fx.model.defaults import is_diffusers, is_pretrained
 from fp8_fx.weights.convert import ADDED_BIAS
@@ -66,8 +66,7 @@ def _check_beside_diffusers(model: Any, folder: Path) -> None:
         raise ValueError(
             f"{folder} holds a diffusers model with another {differing[0]!r}. Save to a new folder."
         )
-    warnings.warn(
+    warn(
         f"fp8_fx keeps the weights that diffusers saved in {folder}, and diffusers goes on loading "
-        "those. fp8_fx.from_pretrained loads the new ones.",
-        stacklevel=5,
+        "those. fp8_fx.from_pretrained loads the new ones."
     )

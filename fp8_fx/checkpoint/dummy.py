@@ -26,7 +26,8 @@ def random_entries(catalog: Catalog, quant: QuantConfig | None) -> dict[str, Ent
     distinct = {id(linears[place]): name for name, place in places.items()}.values()
     tensors = {name: linears[places[name]] for name in distinct}
     defaults, entries = Catalog({"": catalog.modules[""]}, Recipe(None)), list[Entry]()
-    for name, source in names.sources_to_write(catalog.modules[""], tensors).items():
+    sources = names.sources_to_write(catalog.modules[""], tensors, quant is not None)
+    for name, source in sources.items():
         place, tensor = places[name], tensors[name]
         aliases = names.aliases(catalog, place, source.entries[0])
         encoding = quant.encoding(aliases) if quant and quant.quantizes(aliases) else None

@@ -4,11 +4,11 @@ import importlib.util
 import os
 import re
 import shutil
-import warnings
 from pathlib import Path
 from typing import Any
 
 from fp8_fx.checkpoint import files
+from fp8_fx.checkpoint.warning import warn
 from fp8_fx.model.defaults import is_pretrained
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
@@ -87,10 +87,9 @@ def source_of(model: Any) -> Path | None:
             _download_companions(Path(folder))
     except OSError as error:
         why = str(error).strip().splitlines()[0].rstrip(".")
-        warnings.warn(
+        warn(
             f"fp8_fx cannot copy the tokenizer or processor of {model.name_or_path!r}: {why}. "
-            "Save it to the same folder with its own save_pretrained.",
-            stacklevel=5,
+            "Save it to the same folder with its own save_pretrained."
         )
         return None
     return Path(folder)

@@ -1,7 +1,6 @@
 """Fill a model from a checkpoint, one tensor at a time."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from fp8_fx.checkpoint.files import Entry, open_checkpoint
 from fp8_fx.checkpoint.planning import LoadPlan, Step, plan_load
 from fp8_fx.checkpoint.policy import Policy
 from fp8_fx.checkpoint.producers import OURS, QuantConfig, read_config
+from fp8_fx.checkpoint.warning import warn
 from fp8_fx.compat.sharding import is_sharded, local, sharded_like
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.schemes import Setting
@@ -53,7 +53,7 @@ def plan(
     if fault := _first_fault_of_any_rank(model, None):
         raise ValueError(f"On another rank: {fault}")
     for note, which in planned.notes.items():
-        warnings.warn(f"fp8_fx {note}: {names.listed(which)}.", stacklevel=4)
+        warn(f"fp8_fx {note}: {names.listed(which)}.")
     return planned
 
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from fp8_fx.checkpoint import configs, files, hub, huggingface, names, writing
 from fp8_fx.checkpoint.compressed import Compressed, any_expert
 from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS
+from fp8_fx.checkpoint.warning import warn
 from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.nvfp4 import NVFP4
@@ -164,8 +164,8 @@ def _misreading(
 
 def _warn(model: nn.Module, quantization: dict[str, Any] | None, compressed: Compressed) -> None:
     if quantization is None:
-        warnings.warn("fp8_fx saves no quantized weight. Call quantize_ first.", stacklevel=4)
+        warn("fp8_fx saves no quantized weight. Call quantize_ first.")
     refusal = "are told to refuse this checkpoint, because they would"
     notes = compressed.notes | {f"{refusal} {x}": y for x, y in compressed.misread.items()}
     for note, layers in notes.items() if is_pretrained(model) else ():
-        warnings.warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.", stacklevel=4)
+        warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.")

@@ -1,7 +1,6 @@
 """A lone safetensors file, as diffusion models are shared: with no config, under other names."""
 
 import functools
-import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.producers import QuantConfig, read_config
 from fp8_fx.checkpoint.stored import Stored, beside
 from fp8_fx.checkpoint.tracing import Derivation, trace, unchanged
+from fp8_fx.checkpoint.warning import warn
 from fp8_fx.model.catalog import Catalog
 from fp8_fx.model.defaults import is_diffusers
 
@@ -52,7 +52,7 @@ def read(
 
 
 def _warn(note: str, which: list[str]) -> None:
-    warnings.warn(f"fp8_fx {note}: {names.listed(which)}.", stacklevel=5)
+    warn(f"fp8_fx {note}: {names.listed(which)}.")
 
 
 def _is_prefixed(tensors: Collection[str]) -> bool:

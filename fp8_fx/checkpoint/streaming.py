@@ -11,14 +11,13 @@ from tqdm.auto import tqdm
 from fp8_fx.checkpoint import hub, loading, saving
 from fp8_fx.checkpoint.planning import LoadPlan, Step
 from fp8_fx.formats.format import Quantized
+from fp8_fx.model.catalog import Place
 
 
 @torch.no_grad()
 def convert(plan: LoadPlan, folder: Path, max_shard_size: int | str) -> None:
-    model, total = (
-        plan.catalog.modules[""],
-        sum(math.prod(x.weight.local_shape) for x in plan.steps),
-    )
+    model = plan.catalog.modules[""]
+    total = sum(math.prod(step.weight.local_shape) for step in plan.steps)
     loading.prepare(plan)
     with tqdm(total=total, desc="Quantizing", unit=" weights", unit_scale=True) as bar:
 
@@ -28,7 +27,7 @@ def convert(plan: LoadPlan, folder: Path, max_shard_size: int | str) -> None:
             bar.update(math.prod(result.shape))
             return result
 
-        given = {}
+        given: dict[Place, saving.Content] = {}
         for step in plan.steps:
             content = saving.Content(step.setting, functools.partial(read, step))
             given |= dict.fromkeys(step.places, content)

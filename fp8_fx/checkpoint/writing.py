@@ -91,7 +91,7 @@ class Shards:
         while any((self.scratch.parent / name).exists() for name in names):
             attempt += 1
             names = [f"{stem}-{attempt}.safetensors" for stem in stems]
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, (name, tensors) in enumerate(zip(names, self._written, strict=True)):
             (self.scratch / str(number)).rename(self.scratch / name)
             weight_map |= dict.fromkeys(tensors, name)

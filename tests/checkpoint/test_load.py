@@ -219,13 +219,13 @@ def test_a_compiled_model_follows_a_reload_in_place(recipe, tmp_path):
 
 
 def test_a_save_during_a_load_does_not_mix_two_checkpoints(tmp_path, monkeypatch):
-    def save_then_fill(*arguments):
+    def save_then_run(*arguments):
         fp8_fx.save(fp8_fx.quantize_(mlp(32, 16)), tmp_path)
-        fill(*arguments)
+        run(*arguments)
 
-    first, fill = fp8_fx.quantize_(mlp(32, 16)), loading.fill
+    first, run = fp8_fx.quantize_(mlp(32, 16)), loading.run
     fp8_fx.save(first, tmp_path)
-    monkeypatch.setattr(loading, "fill", save_then_fill)
+    monkeypatch.setattr(loading, "run", save_then_run)
     assert bits(fp8_fx.load(mlp(32, 16), tmp_path)) == bits(first)
 
 
