@@ -140,7 +140,7 @@ def typed(config: Config, key: str, kind: type, of: type = object) -> Any:
     value: Any = kind() if config.get(key) is None else config[key]
     if not isinstance(value, kind):
         raise ValueError(f"{key!r} in the config must be {_JSON_TYPES[kind]}, not {value!r:.60}.")
-    contained = value.values() if isinstance(value, dict) else value
+    contained: Any = value.values() if isinstance(value, dict) else value
     if of is not object and not all(isinstance(each, of) for each in contained):
         raise ValueError(f"Each entry of {key!r} in the config must be {_JSON_TYPES[of]}.")
     return value

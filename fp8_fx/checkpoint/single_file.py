@@ -81,8 +81,9 @@ def _converter(model: nn.Module) -> Any:
     """diffusers' function that gives the original model's tensors the names of its own."""
     if not is_diffusers(model):
         return None
-    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as known
+    from diffusers.loaders import single_file_model
 
+    known: Any = single_file_model.SINGLE_FILE_LOADABLE_CLASSES
     kinds = [kind.__name__ for kind in type(model).__mro__ if kind.__name__ in known]
     return known[kinds[0]].get("checkpoint_mapping_fn") if kinds else None
 

@@ -77,8 +77,9 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         for name in self.settings:
             path, _, attribute = name.rpartition(".")
-            if isinstance(weight := model.get_parameter(name), FP8Weight):
-                assign(model.get_submodule(path), attribute, weight.requires_grad_(False))
+            if isinstance(model.get_parameter(name), FP8Weight):
+                weight = model.get_parameter(name).requires_grad_(False)
+                assign(model.get_submodule(path), attribute, weight)
         with torch.inference_mode(False):
             quantize_in_place(Catalog({"": model}))  # What is tied, sharded or newly initialized.
         warn_of_leftovers(Catalog({"": model}))

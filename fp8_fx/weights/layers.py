@@ -15,7 +15,7 @@ from fp8_fx.weights.tensor import FP8Weight
 
 
 class Method:
-    """A method of one module. An ordinary one would form a cycle, and keep `del` from freeing it."""
+    """A method of one module. A bound one would form a cycle, and keep `del` from freeing it."""
 
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
         self.function, self.module = function, weakref.ref(module)

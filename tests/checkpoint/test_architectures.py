@@ -186,7 +186,7 @@ def test_experts_share_the_largest_input_scale(tmp_path):
 def test_code_that_a_config_names_is_not_run(tmp_path):
     (tmp_path / "custom.py").write_text("raise SystemExit")
     write(tmp_path, {}, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
-    with pytest.raises(ValueError, match="custom code"):
+    with pytest.raises(ValueError, match="needs code from its repository"):
         fp8_fx.from_pretrained(tmp_path)
 
 

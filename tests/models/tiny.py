@@ -72,6 +72,66 @@ def gpt_oss():
     return _mixture("gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=16)
 
 
+def granite_moe():
+    return _mixture("granitemoe", num_local_experts=4, num_experts_per_tok=2)
+
+
+def llama4():
+    sizes = {"num_local_experts": 4, "intermediate_size_mlp": 96, "head_dim": 16}
+    return _mixture("llama4_text", **sizes)
+
+
+def dbrx():
+    ffn = {"hidden_size": 64, "ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2}
+    attention = {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 10000.0}
+    config = transformers.DbrxConfig(
+        d_model=64, n_heads=4, n_layers=1, vocab_size=100, initializer_range=0.1,
+        ffn_config=ffn, attn_config=attention,
+    )  # fmt: skip
+    return transformers.DbrxForCausalLM(config).eval()
+
+
+def jetmoe():
+    config = transformers.JetMoeConfig(
+        hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_key_value_heads=2,
+        kv_channels=16, num_local_experts=4, vocab_size=100, initializer_range=0.1,
+    )  # fmt: skip
+    return transformers.JetMoeForCausalLM(config).eval()
+
+
+def flux():
+    import diffusers
+
+    return diffusers.FluxTransformer2DModel(
+        patch_size=1, in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16,
+        num_attention_heads=4, joint_attention_dim=32, pooled_projection_dim=32,
+        axes_dims_rope=(4, 4, 8),
+    ).eval()  # fmt: skip
+
+
+def flux_inputs():
+    return {
+        "hidden_states": torch.randn(1, 6, 4),
+        "encoder_hidden_states": torch.randn(1, 3, 32),
+        "pooled_projections": torch.randn(1, 32),
+        "timestep": torch.tensor([0.5]),
+        "img_ids": torch.randn(6, 3),
+        "txt_ids": torch.randn(3, 3),
+    }
+
+
+def tokenizer():
+    """It knows the words "w1" to "w99"."""
+    import tokenizers
+
+    words = {f"w{number}": number for number in range(100)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="w0", pad_token="w0"
+    )
+
+
 def tokens():
     return torch.randint(1, 100, (2, 5))
 

@@ -1,0 +1,164 @@
+"""diffusers' models and pipelines, and their ways to offload."""
+
+import copy
+import json
+
+import accelerate
+import diffusers
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fp8_fx
+from fp8_fx.formats.format import Quantized
+from tests.checkpoint.helpers import bits, settings
+from tests.helpers import DEVICE, assert_matches, simulate
+from tests.models import tiny
+
+
+def pipeline():
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=(32,), latent_channels=1, shift_factor=0.0, layers_per_block=1
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    made = diffusers.FluxPipeline(scheduler, vae.eval(), None, None, None, None, tiny.flux())
+    made.set_progress_bar_config(disable=True)
+    return made
+
+
+def picture(made):
+    random = torch.Generator().manual_seed(0)
+    return made(
+        prompt_embeds=torch.randn(1, 3, 32, generator=random).to(DEVICE),
+        pooled_prompt_embeds=torch.randn(1, 32, generator=random).to(DEVICE),
+        height=4, width=4, num_inference_steps=2, generator=random, output_type="pt",
+    ).images.cpu()  # fmt: skip
+
+
+def test_a_model_round_trips_with_its_config(tmp_path):
+    model, inputs = tiny.flux(), tiny.flux_inputs()
+    spared = [p for name, p in model.named_parameters() if "blocks" not in name]
+    expected = simulate(model, spared=spared, **inputs).sample
+    model.save_pretrained(tmp_path / "source" / "transformer", max_shard_size="300KB")
+    loaded = fp8_fx.from_pretrained(tmp_path / "source", subfolder="transformer")
+    assert bits(loaded) == bits(fp8_fx.quantize_(model))
+    fp8_fx.save(loaded, tmp_path / "saved")
+    again = fp8_fx.from_pretrained(tmp_path / "saved")
+    assert type(again) is type(model) and bits(again) == bits(model)
+    assert list(again.config.axes_dims_rope) == [4, 4, 8]
+    with torch.no_grad():
+        assert_matches(again(**inputs).sample, expected)
+    with pytest.raises((OSError, ValueError)):  # It must not read codes as values.
+        type(model).from_pretrained(tmp_path / "saved")
+
+
+def test_a_save_into_a_diffusers_folder_leaves_it_readable(tmp_path):
+    model = tiny.flux()
+    model.save_pretrained(tmp_path)
+    before = bits(model)
+    with pytest.warns(UserWarning, match="diffusers goes on loading"):
+        fp8_fx.save(fp8_fx.quantize_(model), tmp_path)
+    assert bits(type(model).from_pretrained(tmp_path)) == before
+    assert bits(fp8_fx.from_pretrained(tmp_path)) == bits(model)
+    with pytest.raises(ValueError, match="Save to a new folder"):
+        fp8_fx.save(fp8_fx.quantize_(tiny.llama()), tmp_path)
+
+
+def test_a_pipeline_has_its_denoiser_converted_and_saved(tmp_path):
+    made = pipeline()
+    expected = fp8_fx.quantize_(copy.deepcopy(made.transformer), {"*": "int8"})
+    assert fp8_fx.quantize_(made, {"*": "int8"}) is made
+    assert bits(made.transformer) == bits(expected) and not settings(made.vae)
+    assert fp8_fx.report(made).layers["transformer_blocks.0.attn.to_q"].scheme == "int8"
+    made.save_pretrained(tmp_path)
+    denoiser = fp8_fx.from_pretrained(tmp_path, subfolder="transformer")
+    absent = dict.fromkeys(["text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"])
+    again = diffusers.FluxPipeline.from_pretrained(tmp_path, transformer=denoiser, **absent)
+    assert torch.equal(picture(again.to(DEVICE)), picture(made.to(DEVICE)))
+    with pytest.raises(FileNotFoundError, match="name its denoiser"):
+        fp8_fx.from_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="neither a module nor a pipeline"):
+        fp8_fx.quantize_("a name")
+
+
+def group(made, **options):
+    made.vae.to(DEVICE)
+    made.transformer.enable_group_offload(DEVICE, **options)
+
+
+OFFLOADS = {
+    "model": lambda made: made.enable_model_cpu_offload(device=DEVICE),
+    "sequential": lambda made: made.enable_sequential_cpu_offload(device=DEVICE),
+    "blocks": lambda made: group(made, offload_type="block_level", num_blocks_per_group=1),
+    "leaves": lambda made: group(made, offload_type="leaf_level"),
+    "streams": lambda made: group(made, offload_type="leaf_level", use_stream=True),
+}
+
+
+@pytest.mark.parametrize("scheme", ["rowwise", "nvfp4"])
+@pytest.mark.parametrize(
+    "kind", [*list(OFFLOADS)[:-1], pytest.param("streams", marks=pytest.mark.gpu)]
+)
+def test_offloading_changes_no_number_and_dequantizes_no_weight(kind, scheme, monkeypatch):
+    made = fp8_fx.quantize_(pipeline(), {"*": scheme})
+    expected, converted = picture(copy.deepcopy(made).to(DEVICE)), settings(made.transformer)
+    monkeypatch.delattr(Quantized, "dequantize")
+    OFFLOADS[kind](made)
+    for _ in range(2):
+        assert torch.equal(picture(made), expected)
+    assert settings(made.transformer) == converted
+
+
+def test_a_move_copies_only_codes_and_scales():
+    class Moves(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if types:
+                return NotImplemented
+            result = op(*args, **kwargs or {})
+            moved.append(result.nbytes if op is torch.ops.aten._to_copy.default else 0)
+            return result
+
+    moved, weight = [], fp8_fx.quantize_(torch.nn.Linear(64, 32)).weight
+    with Moves():
+        weight.data.to("meta")
+    assert sum(moved) == 64 * 32 + 4 * 32
+
+
+@pytest.mark.parametrize(
+    "offload",
+    [
+        lambda model, folder: accelerate.disk_offload(model, folder, execution_device=DEVICE),
+        lambda model, folder: model.enable_group_offload(
+            DEVICE, offload_type="leaf_level", offload_to_disk_path=str(folder)
+        ),
+    ],
+)
+def test_offloading_to_disk_is_refused_with_a_remedy(offload, tmp_path):
+    model = fp8_fx.quantize_(tiny.flux())
+    with pytest.raises(RuntimeError, match=r"(?i)disk.*CPU"):
+        offload(model, tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["rowwise", "blockwise", "nvfp4_weight_only"])
+@torch.no_grad()
+def test_fused_projections_keep_their_codes(scheme):
+    model, inputs = fp8_fx.quantize_(tiny.flux(), {"*": scheme}), tiny.flux_inputs()
+    expected = model(**inputs).sample
+    model.fuse_qkv_projections()
+    attention = model.transformer_blocks[0].attn
+    parts = [each.weight.dequantize() for each in (attention.to_q, attention.to_k, attention.to_v)]
+    assert attention.to_qkv.weight.setting.scheme == scheme
+    assert torch.equal(attention.to_qkv.weight.dequantize(), torch.cat(parts))
+    assert_matches(model(**inputs).sample, expected)
+
+
+def test_fusing_layers_of_different_schemes_warns():
+    model = fp8_fx.quantize_(tiny.flux(), {"*.to_q": "int8"})
+    with pytest.warns(UserWarning, match="'to_qkv' unquantized"):
+        model.fuse_qkv_projections()
+
+
+def test_a_class_that_diffusers_lacks(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
+    with pytest.raises(ValueError, match="no model 'FluxPipeline'"):
+        fp8_fx.from_pretrained(tmp_path, dummy=True)
