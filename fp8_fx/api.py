@@ -10,7 +10,7 @@ from fp8_fx.accuracy import explanation, suggestion
 from fp8_fx.accuracy.calibration import observe, quantize_calibrated
 from fp8_fx.accuracy.running import Batch, twin_of
 from fp8_fx.compat.dynamo import register_backend
-from fp8_fx.integrations.containers import denoisers
+from fp8_fx.integrations.containers import denoisers, is_pipeline
 from fp8_fx.integrations.methods import adapt
 from fp8_fx.model import catalog
 from fp8_fx.model.records import forget
@@ -63,6 +63,10 @@ def refresh(model: nn.Module) -> None:
 
 def report(compiled: Any) -> Report:
     """What runs in FP8 in a converted or compiled model, or a compiled function, and what not."""
+    if is_pipeline(compiled):
+        compiled, *others = denoisers(compiled)
+        if others:
+            raise TypeError("This pipeline has several denoisers. Pass one of them.")
     return gather(compiled)
 
 

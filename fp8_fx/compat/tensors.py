@@ -24,6 +24,13 @@ outside_tracing = _disable_current_modes
 is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
+def never_trace(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a function and all that it calls, at no cost to each call."""
+    frames: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def mark_unwritten(tensor: Tensor) -> bool:
     """Make the storage copy-on-write. Returns False for memory that PyTorch does not own.
 

@@ -16,6 +16,11 @@ from fp8_fx.weights.tensor import FP8Weight
 _DENOISER = re.compile(r"(.*_)?(transformer|unet)(_.*)?|prior")
 
 
+def is_pipeline(model: Any) -> bool:
+    library = sys.modules.get("diffusers.pipelines.pipeline_utils")
+    return library is not None and isinstance(model, library.DiffusionPipeline)
+
+
 def denoisers(pipeline: Any) -> list[nn.Module]:
     components = getattr(pipeline, "components", {}).items()
     found = [x for name, x in components if _DENOISER.fullmatch(name) and isinstance(x, nn.Module)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8_fx.compat.tensors import (
     make_wrapper,
+    never_trace,
     no_torch_function,
     operator_name,
     outside_tracing,
@@ -62,9 +63,8 @@ class FP8Weight(Tensor):
         layout: Layout | None = None,
         requires_grad: bool = False,
     ) -> "FP8Weight":
-        if isinstance(
-            quantized, FP8Weight
-        ):  # accelerate calls a parameter's type on its new value.
+        # accelerate calls a parameter's type on its new value.
+        if isinstance(quantized, FP8Weight):
             return torch.nn.Parameter(quantized, requires_grad)  # type: ignore[return-value]
         shape = oriented(quantized.shape, transposed)
         steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
@@ -214,6 +214,10 @@ class FP8Weight(Tensor):
             return func(*args, **kwargs)
 
 
+# Where Dynamo gives up on a frame, such as a loop over experts, it tries the frames called from it.
+never_trace(FP8Weight.__torch_dispatch__)
+
+
 def restore(state: dict[str, Any]) -> Tensor:
     """Pickles refer to this function by name, so it must stay here."""
     if state["version"] > FORMAT_VERSION:
@@ -274,9 +278,8 @@ def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
     non_blocking = options.get("non_blocking", False)
     quantized = weight.quantized.map(lambda each: each.to(device, None, non_blocking, copy=True))
     if device != weight.device:
-        share_usage(
-            weight.codes, quantized.codes
-        )  # An offloaded layer's report must survive moves.
+        # An offloaded layer's report must survive moves.
+        share_usage(weight.codes, quantized.codes)
         if gpu_of(quantized.codes.device).architecture.fnuz:
             prepare(quantized)
     return FP8Weight(quantized, weight.setting, weight.transposed, dtype)

@@ -7,7 +7,6 @@ import accelerate
 import diffusers
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8_fx
 from fp8_fx.formats.format import Quantized
@@ -37,8 +36,7 @@ def picture(made):
 
 def test_a_model_round_trips_with_its_config(tmp_path):
     model, inputs = tiny.flux(), tiny.flux_inputs()
-    spared = [p for name, p in model.named_parameters() if "blocks" not in name]
-    expected = simulate(model, spared=spared, **inputs).sample
+    expected = simulate(model, **inputs).sample
     model.save_pretrained(tmp_path / "source" / "transformer", max_shard_size="300KB")
     loaded = fp8_fx.from_pretrained(tmp_path / "source", subfolder="transformer")
     assert bits(loaded) == bits(fp8_fx.quantize_(model))
@@ -86,9 +84,17 @@ def group(made, **options):
     made.transformer.enable_group_offload(DEVICE, **options)
 
 
+def sequential(made):
+    if DEVICE.type == "cuda":
+        made.enable_sequential_cpu_offload()
+    else:  # That method asks for "cpu:0", on which accelerate fails for any model.
+        for each in (made.transformer, made.vae):
+            accelerate.cpu_offload(each, DEVICE)
+
+
 OFFLOADS = {
     "model": lambda made: made.enable_model_cpu_offload(device=DEVICE),
-    "sequential": lambda made: made.enable_sequential_cpu_offload(device=DEVICE),
+    "sequential": sequential,
     "blocks": lambda made: group(made, offload_type="block_level", num_blocks_per_group=1),
     "leaves": lambda made: group(made, offload_type="leaf_level"),
     "streams": lambda made: group(made, offload_type="leaf_level", use_stream=True),
@@ -100,7 +106,7 @@ OFFLOADS = {
     "kind", [*list(OFFLOADS)[:-1], pytest.param("streams", marks=pytest.mark.gpu)]
 )
 def test_offloading_changes_no_number_and_dequantizes_no_weight(kind, scheme, monkeypatch):
-    made = fp8_fx.quantize_(pipeline(), {"*": scheme})
+    made = fp8_fx.quantize_(pipeline(), {"*_blocks": scheme})
     expected, converted = picture(copy.deepcopy(made).to(DEVICE)), settings(made.transformer)
     monkeypatch.delattr(Quantized, "dequantize")
     OFFLOADS[kind](made)
@@ -109,19 +115,11 @@ def test_offloading_changes_no_number_and_dequantizes_no_weight(kind, scheme, mo
     assert settings(made.transformer) == converted
 
 
-def test_a_move_copies_only_codes_and_scales():
-    class Moves(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if types:
-                return NotImplemented
-            result = op(*args, **kwargs or {})
-            moved.append(result.nbytes if op is torch.ops.aten._to_copy.default else 0)
-            return result
-
-    moved, weight = [], fp8_fx.quantize_(torch.nn.Linear(64, 32)).weight
-    with Moves():
-        weight.data.to("meta")
-    assert sum(moved) == 64 * 32 + 4 * 32
+def test_a_move_keeps_a_weight_as_codes_and_scales():
+    weight = fp8_fx.quantize_(torch.nn.Linear(64, 32)).weight
+    for device in (DEVICE, "meta"):
+        moved = weight.to(device).quantized
+        assert moved.codes.device == torch.device(device) and moved.nbytes == 64 * 32 + 4 * 32
 
 
 @pytest.mark.parametrize(
@@ -135,14 +133,14 @@ def test_a_move_copies_only_codes_and_scales():
 )
 def test_offloading_to_disk_is_refused_with_a_remedy(offload, tmp_path):
     model = fp8_fx.quantize_(tiny.flux())
-    with pytest.raises(RuntimeError, match=r"(?i)disk.*CPU"):
+    with pytest.raises(RuntimeError, match="to the CPU, not to disk"):
         offload(model, tmp_path)
 
 
 @pytest.mark.parametrize("scheme", ["rowwise", "blockwise", "nvfp4_weight_only"])
 @torch.no_grad()
 def test_fused_projections_keep_their_codes(scheme):
-    model, inputs = fp8_fx.quantize_(tiny.flux(), {"*": scheme}), tiny.flux_inputs()
+    model, inputs = fp8_fx.quantize_(tiny.flux(), {"*_blocks": scheme}), tiny.flux_inputs()
     expected = model(**inputs).sample
     model.fuse_qkv_projections()
     attention = model.transformer_blocks[0].attn

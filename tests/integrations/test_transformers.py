@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 
 import huggingface_hub
@@ -179,10 +180,8 @@ def test_copies_have_their_own_methods_and_del_frees_a_model():
 def test_experts_of_their_own_kind_are_converted(build):
     original, x = build(), tiny.tokens()
     model = fp8_fx.quantize_(copy.deepcopy(original), {"*": "weight_only"})
-    experts = [
-        name for name, _ in model.named_parameters() if "experts" in name or "_linear" in name
-    ]
-    assert experts and set(experts) <= settings(model).keys()
+    left = [x for x, y in model.named_parameters() if y.ndim > 1 and x not in settings(model)]
+    assert all(re.search("embed|wte|lm_head|router", name) for name in left), left
     exact = logits(original, x)
     for name, weight in model.named_parameters():
         if isinstance(weight, FP8Weight):
