@@ -201,7 +201,10 @@ class _Planner:
             aliases = names.aliases(self.catalog, place, entry)
             encoding = self.quant and self.quant.encoding(aliases)
             if not (self.quant and encoding):
-                raise ValueError(f"{entry} is quantized, and no quantization config covers it.")
+                why = " under 'targets' or 'quantized_layers'" if self.quant else ""
+                raise ValueError(
+                    f"{entry} is quantized, and no quantization config covers it{why}."
+                )
             entry = flip(entry) if flipped else entry
             slices = names.fused_heights(self.catalog, place, entry, encoding.format.code.packing)
             stored = with_scales(entry, encoding, self.quant, self.entries, slices, flipped)

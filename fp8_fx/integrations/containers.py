@@ -44,6 +44,11 @@ def save_sentence(model: Any, backbone: Any, folder: Path, max_shard_size: Any) 
     def add_the_rest(scratch: Path) -> None:
         with _all_but(backbone, model):
             model.save(str(scratch), create_model_card=False)
+        config = files.read_json(scratch / files.CONFIG)
+        if quantization := config.get("quantization_config"):
+            # Otherwise transformers decodes the weights in a hook, which this library bypasses.
+            quantization["dequantize"] = True
+            files.write_json(scratch / files.CONFIG, config)
 
     saving.save(backbone, folder, max_shard_size, add_companions=add_the_rest)
 

@@ -28,6 +28,7 @@ def nested(levels):
     ("edit", "named"),
     [
         (targets("re:(.*.*)*x$"), "'targets'"),
+        (targets(r"re:(.|.|.)*[0-9]$"), "'targets' or 'ignore' takes longer"),
         (targets("re:*proj"), "'re:*proj' in 'targets'"),
         (targets(None), "'targets'"),
         (lambda x: x.update(num_hidden_layers=10**6), "'num_hidden_layers' is 1000000"),

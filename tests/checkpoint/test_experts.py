@@ -1,5 +1,6 @@
 """Stacks of experts as other producers store them, and checkpoints with several algorithms."""
 
+import contextlib
 import json
 
 import pytest
@@ -119,13 +120,14 @@ def test_qwen3_vl_with_block_scales(inner, tmp_path):
 
 
 @pytest.mark.parametrize("build", [tiny.llama4, tiny.dbrx, tiny.jetmoe, tiny.granite_moe])
-@pytest.mark.filterwarnings("ignore:Readers other than fp8_fx")
 def test_round_trip(build, tmp_path):
     model = build()
     model.save_pretrained(tmp_path / "original")
     loaded = fp8_fx.from_pretrained(tmp_path / "original")
     assert bits(loaded) == bits(fp8_fx.quantize_(model))
-    fp8_fx.save(loaded, tmp_path)
+    refused = pytest.warns(UserWarning, match="told to refuse")
+    with contextlib.nullcontext() if build is tiny.llama4 else refused:
+        fp8_fx.save(loaded, tmp_path)
     assert bits(fp8_fx.from_pretrained(tmp_path)) == bits(model)
 
 

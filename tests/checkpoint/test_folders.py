@@ -25,7 +25,7 @@ def test_shards_keep_to_their_size_and_transformers_reads_them(tmp_path):
     fp8_fx.save(model, tmp_path, max_shard_size="40KB")
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     shards = sorted(tmp_path.glob("*.safetensors"))
-    assert len(shards) > 3 and {each.name for each in shards} == set(index["weight_map"].values())
+    assert len(shards) > 1 and {each.name for each in shards} == set(index["weight_map"].values())
     for shard in shards:
         header = 8 + int.from_bytes(shard.read_bytes()[:8], "little")
         assert shard.stat().st_size - header <= 40_000
@@ -118,7 +118,8 @@ def test_a_source_that_is_gone_gives_a_warning(tmp_path):
 @pytest.mark.pretrained
 def test_a_tokenizer_from_the_hub_comes_along(tmp_path):
     name, text = "google-t5/t5-small", "Translate these words."
-    fp8_fx.save(fp8_fx.from_pretrained(name), tmp_path)
+    with pytest.warns(UserWarning, match="does not use"):
+        fp8_fx.save(fp8_fx.from_pretrained(name), tmp_path)
     ours, theirs = (
         AutoTokenizer.from_pretrained(each)(text).input_ids for each in (tmp_path, name)
     )

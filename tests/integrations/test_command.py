@@ -26,7 +26,6 @@ def source(tmp_path):
 
 @pytest.mark.parametrize("build", [tiny.qwen2, tiny.deepseek, tiny.llama4, tiny.flux])
 @pytest.mark.parametrize("scheme", ["rowwise", "blockwise"])
-@pytest.mark.filterwarnings("ignore:Readers other than fp8_fx")
 def test_streaming_equals_converting_in_memory(build, scheme, tmp_path):
     model = build()
     model.save_pretrained(tmp_path / "source", max_shard_size="200KB")
