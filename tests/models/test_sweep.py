@@ -55,6 +55,7 @@ FAMILIES = {
     "AutoModel": "vit dinov2 clip_vision_model siglip_vision_model",
 }
 ARCHITECTURES = {name: auto for auto, names in FAMILIES.items() for name in names.split()}
+LOOPS = ("dbrx", "jetmoe")  # Dynamo cannot trace their experts, so they need `quantize_`.
 # By name alone, so that a layer which the package fails to see counts against it.
 NO_LINEARS = re.compile(
     r"embed|wte|wpe|shared\.weight|relative_attention|probe|bias$"
@@ -99,7 +100,9 @@ def test_an_architecture(name, tmp_path):
     layers = fp8_fx.report(model).layers.values()
     assert not [each.name for each in layers if "dequantized" in (each.reason or "")]
     # Fusions round in another order, and that moves a few codes.
-    assert distance(compiled(model)(**inputs)[0], expected) < rounding / 3
+    for each in (model,) if name in LOOPS else (model, original):
+        torch.compiler.reset()
+        assert distance(compiled(each)(**inputs)[0], expected) < rounding / 3
 
     original.save_pretrained(tmp_path / "original")
     assert bits(fp8_fx.from_pretrained(tmp_path / "original")) == bits(model)
@@ -111,6 +114,9 @@ def test_an_architecture(name, tmp_path):
 
     if any("told to refuse" in str(each.message) for each in caught):
         with pytest.raises(ValueError, match=r"needs fp8_fx\.from_pretrained"):
+            type(model).from_pretrained(tmp_path)
+    elif name == "dinov2":  # transformers 5.27 fails on any compressed-tensors file of it.
+        with pytest.raises(ValueError, match="source keys"):
             type(model).from_pretrained(tmp_path)
     else:  # transformers rounds the inputs in its own way.
         assert distance(type(model).from_pretrained(tmp_path)(**inputs)[0], exact) < 2 * rounding
