@@ -84,10 +84,14 @@ class Weight:
         """The tensor, or one expert's matrix, on the CPU."""
         part, cpu = self, torch.device("cpu")
         if expert is not None:
-            part = replace(self, indices=[self.indices[0][expert : expert + 1], *self.indices[1:]])
+            part = self._narrowed(self.indices[0][expert : expert + 1])
         if setting is None:
             values = torch.empty([len(each) for each in part.indices], dtype=dtype, device=cpu)
-            part.read_values(values)
+            if values.ndim == 2:  # In quarters, so that an embedding is never in memory twice.
+                for rows, into in zip(part.indices[0].chunk(4), values.chunk(4), strict=True):
+                    part._narrowed(rows).read_values(into)
+            else:
+                part.read_values(values)
             return values if expert is None else values[0]
         quantized = part._read_packed(setting, dtype, cpu)
         return self._finish(quantized if expert is None else quantized.expert(0), setting)
@@ -97,6 +101,9 @@ class Weight:
     ) -> Quantized:
         return self._finish(self._read_packed(setting, dtype, device), setting)
 
+    def _narrowed(self, first: Tensor) -> "Weight":
+        return replace(self, indices=[first, *self.indices[1:]])
+
     def _finish(self, quantized: Quantized, setting: Setting) -> Quantized:
         if self.is_static(setting):
             scale = self.input_scales.amax().view(1)
@@ -105,10 +112,8 @@ class Weight:
 
     def _read_packed(self, setting: Setting, dtype: torch.dtype, device: torch.device) -> Quantized:
         """One matrix at a time, so that a stack never exists unquantized."""
-        into, kept = (
-            allocate(self.local_shape, setting.weight_format, device),
-            self.keeps_codes(setting),
-        )
+        into = allocate(self.local_shape, setting.weight_format, device)
+        kept = self.keeps_codes(setting)
         into = into.by_row().map(Tensor.contiguous) if kept else into
         for position, expert in self._experts(len(self.indices) == 3):
             matrix = into if position is None else into.expert(position)

@@ -54,10 +54,8 @@ class _Quantizer(HfQuantizer):
             if read_config(folder, {}):
                 raise ValueError(f"{folder} is quantized already. Use fp8_fx.from_pretrained.")
             hub.remember_source(model, folder, complete=False)
-        catalog, tied = (
-            attach(model, self.quantization_config.recipe),
-            huggingface.tied_names(model),
-        )
+        catalog = attach(model, self.quantization_config.recipe)
+        tied = huggingface.tied_names(model)
         self.settings: dict[str, Setting] = {}
         for place, (setting, users) in plan_conversion(catalog).items():
             name = join(place.path, place.attribute)

@@ -17,6 +17,9 @@ from tests.helpers import assert_matches, fp8_linear, launch_count
 from tests.integrations.test_diffusers import pipeline
 from tests.models import tiny
 
+# A pipeline sets its own size when it is built, which this ignores.
+SMALL_PICTURES = property(lambda _: 8, lambda *_: None)
+
 
 def snippets(page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text()
@@ -37,7 +40,10 @@ def test_transformers(capsys):
     assert "FP8Weight(rowwise)" in capsys.readouterr().out
 
 
-def test_diffusers():
+def test_diffusers(monkeypatch):
+    monkeypatch.setattr(
+        diffusers.FluxPipeline, "default_sample_size", SMALL_PICTURES, raising=False
+    )
     sizes = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     clip = transformers.CLIPTextConfig(
         intermediate_size=32, bos_token_id=0, eos_token_id=0, **sizes
