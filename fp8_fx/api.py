@@ -1,20 +1,20 @@
 """The public functions."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
 from fp8_fx.accuracy import explanation, suggestion
-from fp8_fx.accuracy.calibration import observe, quantize_calibrated
-from fp8_fx.accuracy.running import Batch, twin_of
+from fp8_fx.accuracy.calibration import calibrated
+from fp8_fx.accuracy.running import Batch
 from fp8_fx.compat.dynamo import register_backend
 from fp8_fx.model import catalog
 from fp8_fx.model.records import forget
 from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
-from fp8_fx.weights.convert import quantize_in_place, requantize, warn_of_leftovers
+from fp8_fx.weights.convert import WeightQuantizer, quantize_in_place, requantize, warn_of_leftovers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -27,24 +27,39 @@ def configure(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
 
 
 def quantize_(
-    model: Model, recipe: Mapping[str, Any] | None = None, calibration: Iterable[Any] | None = None
+    model: Model,
+    recipe: Mapping[str, Any] | None = None,
+    calibration: Iterable[Any] | None = None,
+    *,
+    method: Literal["gptq"] | None = None,
 ) -> Model:
     """Convert the linears' weights to FP8 in place, and free the originals.
 
     Without a recipe, it follows the one from `configure`, or else the default. `calibration` is
-    batches of typical inputs, to which it fits the scales and the biases.
+    batches of typical inputs, to which it fits the scales and the biases. `method="gptq"` fits the
+    codes too, and adds no bias to a layer that has none.
     """
-    seen = None if calibration is None else observe(twin_of(model, recipe), calibration)
+    if method not in (None, "gptq"):
+        raise ValueError(f"method is 'gptq', or None for the default, not {method!r}.")
+    if calibration is not None:
+        with calibrated(model, recipe, calibration, gptq=method == "gptq") as quantizer:
+            _convert(model, recipe, quantizer)
+    elif method is not None:
+        raise ValueError("method='gptq' needs typical inputs. Pass calibration=batches.")
+    else:
+        _convert(model, recipe, None)
+    warn_of_leftovers(catalog.Catalog({"": model}))
+    return model
+
+
+def _convert(
+    model: nn.Module, recipe: Mapping[str, Any] | None, quantizer: WeightQuantizer | None
+) -> None:
     if recipe is not None:
         catalog.attach(model, recipe)
     forget(model)
     with torch.inference_mode(False):  # Inference tensors could not be saved for backward.
-        if seen is None:
-            quantize_in_place(catalog.Catalog({"": model}))
-        else:
-            quantize_calibrated(catalog.Catalog({"": model}), seen)
-    warn_of_leftovers(catalog.Catalog({"": model}))
-    return model
+        quantize_in_place(catalog.Catalog({"": model}), quantizer)
 
 
 def refresh(model: nn.Module) -> None:
@@ -65,12 +80,19 @@ def explain(model: nn.Module, recipe: Mapping[str, Any] | None = None) -> Callab
     return lambda *args, **kwargs: explanation.explain(model, recipe, Batch(args, kwargs))
 
 
-def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int = 3) -> dict[str, Any]:
-    """A recipe that leaves alone the `keep` layers whose rounding changes the output most.
+def suggest_recipe(
+    model: nn.Module, batches: Iterable[Any], keep: int | None = None, *, bits: float | None = None
+) -> dict[str, Any]:
+    """A recipe that leaves alone the `keep` layers, three by default, whose rounding harms most.
 
-    A batch is a tensor, a tuple of arguments or a dict of keyword arguments.
+    With `bits`, it instead gives each layer `nvfp4`, `rowwise` or None, within that mean size of a
+    weight. A batch is a tensor, a tuple of arguments or a dict of keyword arguments.
     """
-    return suggestion.suggest_recipe(model, batches, keep)
+    if bits is None:
+        return suggestion.spare_the_worst(model, batches, 3 if keep is None else keep)
+    if keep is not None:
+        raise ValueError("Pass keep or bits, not both: bits decides which layers to leave alone.")
+    return suggestion.fit_budget(model, batches, bits)
 
 
 def _compile_graph(*args: Any, **kwargs: Any) -> Callable[..., Any]:

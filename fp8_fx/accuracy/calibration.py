@@ -1,152 +1,180 @@
-"""Quantize weights to suit the inputs that they will meet."""
+"""Quantize weights to suit the inputs that they will meet.
 
+Each finished layer waits in a temporary file. So memory does not grow with the model's depth, and
+the model does not change until all the work is done.
+"""
+
+import contextlib
+import signal
+import tempfile
+import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fp8_fx.accuracy.observer import Observation, Observer
-from fp8_fx.accuracy.running import aside, each_batch
+from fp8_fx.accuracy.gptq import feed_back_errors, output_error
+from fp8_fx.accuracy.hessians import gather_hessians
+from fp8_fx.accuracy.running import device_for, duplicate, each_batch, twin_of
+from fp8_fx.accuracy.search import search_scales, search_width
+from fp8_fx.accuracy.statistics import Inputs, observe
 from fp8_fx.compat.sharding import is_sharded, local
-from fp8_fx.formats.format import Quantized, scale_for
-from fp8_fx.formats.fp8 import ROWWISE, to_e4m3
+from fp8_fx.formats.format import Quantized, as_bytes, scale_for
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed
-from fp8_fx.weights.convert import add_bias, quantize_in_place
-from fp8_fx.weights.packing import quantize_weight
+from fp8_fx.model.catalog import Catalog, Place, is_transposed
+from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion
+from fp8_fx.weights.packing import prepare, quantize_weight, write
 from fp8_fx.weights.tensor import FP8Weight
 
-
-class InputStatistics:
-    """Running figures over the tokens that met one weight."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.sums: Any = 0  # of each channel's values, and of their squares
-        self.amax: Any = None
-        self.through_bias = True  # Every product used the whole weight and its module's bias.
-
-    def add(self, rows: Tensor) -> None:
-        rows = rows.double()
-        self.count += len(rows)
-        self.sums = self.sums + torch.stack([rows.sum(0), rows.square().sum(0)])
-        amax = rows.abs().amax().float()
-        self.amax = amax if self.amax is None else self.amax.maximum(amax)
-
-    @property
-    def mean(self) -> Tensor:
-        return (self.sums[0] / self.count).float()
-
-    @property
-    def importance(self) -> Tensor:
-        """Each channel's mean square, less the part whose error a bias can take back."""
-        mean, squares = self.sums / self.count
-        energy = (squares - mean.square()).clamp(min=0) if self.through_bias else squares
-        return (energy / energy.amax().clamp(min=torch.finfo().tiny)).float()
+_FEWEST_TOKENS = 32  # that an expert is calibrated from
 
 
-def observe(model: nn.Module, batches: Iterable[Any]) -> dict[Place, InputStatistics]:
-    """Run the unquantized model. The keys are each weight's first user."""
-    catalog = Catalog({"": model})
-    observer = Observer(catalog)
-    seen: dict[Place, InputStatistics] = defaultdict(InputStatistics)
+@contextlib.contextmanager
+def calibrated(
+    model: nn.Module, recipe: Mapping[str, Any] | None, batches: Iterable[Any], gptq: bool
+) -> Iterator[WeightQuantizer]:
+    """Calibrate on entry. The body installs the result, and Ctrl-C waits until it has."""
+    with tempfile.TemporaryDirectory(prefix="fp8_fx-") as folder:
+        with torch.inference_mode(False), torch.no_grad():
+            files, notes = _Calibration(twin_of(model, recipe), Path(folder), gptq).run(batches)
+        for note in notes:
+            warnings.warn(note, stacklevel=4)
 
-    def note(product: Observation) -> Tensor:
-        first, *others = product.selected.users
-        rows, module = batch.tokens(product.x), catalog.modules[first.path]
-        # A tied decoder reads the weight the other way, and meets it with other channels.
-        as_stored = product.transposed == is_transposed(module)
-        if len(rows) and product.selected.weight.ndim == 2 and as_stored:
-            biased = is_linear(module) and product.bias is getattr(module, "bias", False)
-            seen[first].add(rows)
-            seen[first].through_bias &= biased and product.whole and not others
-        return product.exact
+        def quantizer(place: Place, module: nn.Module, weight: Tensor, setting: Setting) -> Any:
+            if place not in files:
+                return quantize_weight(weight, setting.weight_format)
+            tensors = torch.load(files[place], map_location=weight.device, weights_only=True)
+            if (shift := tensors.pop("bias_shift", None)) is not None:
+                _shift_bias(module, shift, weight.dtype)
+            return prepare(setting.weight_format.wrap(**tensors))
 
-    for batch in each_batch(batches, "Calibrating"):
-        with aside(model), observer.calling(note):
-            batch.run(model)
-    for place, inputs in seen.items():
-        if not inputs.amax.isfinite():
-            raise ValueError(f"Calibration gave {place.layer!r} an input that is not finite.")
-    return dict(seen)
+        with _deferring_interrupts():
+            yield quantizer
 
 
-# Doubling a scale gives the same grid again, so one octave holds every choice. None clips.
-_STRETCHES = [2 ** (step / 16) for step in range(1, 16)]
-_SLICE = 2**18  # elements, which keeps a CPU's temporaries in its cache
-_GPU_SLICE = 2**24
+class _Calibration:
+    def __init__(self, twin: nn.Module, folder: Path, gptq: bool) -> None:
+        self.twin, self.folder, self.gptq = twin, folder, gptq
+        self.catalog = Catalog({"": twin})
+        self.settings = {place: each for place, (each, _) in plan_conversion(self.catalog).items()}
+        self.files: dict[Place, Path] = {}
+        self.notes: dict[str, list[str]] = defaultdict(list)  # layers, by the warning about them
+
+    def run(self, given: Iterable[Any]) -> tuple[dict[Place, Path], list[str]]:
+        """The file of each calibrated weight, and the warnings to give."""
+        for place in self.settings:
+            if self.catalog.tensor_at(place).is_meta:
+                raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
+        kept = []
+
+        def batches() -> Iterator[Any]:
+            for batch in each_batch(given, "Calibrating"):
+                batch = batch.without_cache(self.twin)
+                if self.gptq:  # A loader may reuse its tensors.
+                    kept.append(duplicate(batch))
+                yield batch
+
+        widths = {
+            place: 1 if self.gptq else search_width(setting.weight_format)
+            for place, setting in self.settings.items()
+        }
+        seen = self._usable(observe(self.twin, batches(), widths))
+        with tqdm(desc="Quantizing", total=len(seen), leave=False, unit="layer") as progress:
+
+            def fit(place: Place, hessians: Mapping[int, Tensor]) -> None:
+                self._fit(place, seen[place], hessians)
+                progress.update()
+
+            if self.gptq:
+                gather_hessians(self.twin, kept, seen, fit)
+            else:
+                for place in seen:
+                    fit(place, {})
+        return self.files, [f"{note}: {', '.join(names)}." for note, names in self.notes.items()]
+
+    def _usable(self, seen: Mapping[Place, Inputs]) -> dict[Place, Inputs]:
+        """Those of `seen` that can be calibrated, in the model's order. It notes the others."""
+
+        def skip(place: Place, fate: str) -> None:
+            self.notes[f"fp8_fx cannot calibrate layers that {fate}"].append(repr(place.layer))
+
+        for place, weight in self.catalog.linears():
+            if isinstance(local(weight), FP8Weight):
+                skip(place, "are quantized already, and stay as they are")
+        usable, starved = {}, {}
+        for place in self.settings:
+            weight, inputs = self.catalog.tensor_at(place), seen.get(place, Inputs())
+            if is_sharded(weight):
+                skip(place, "are sharded, and get plain scales")
+                continue
+            if weight.ndim > 2 or "experts" in place.layer.split("."):
+                matrices = inputs.matrices.items()
+                inputs.matrices = {i: each for i, each in matrices if each.count >= _FEWEST_TOKENS}
+                starved[place.layer] = weight.shape[:-2].numel() - len(inputs.matrices)
+            elif not inputs.matrices:
+                skip(place, "no batch reached, and get plain scales")
+            if self.gptq and getattr(self.catalog.modules[place.path], "bias", None) is None:
+                inputs.through_bias = False
+            if inputs.matrices:
+                usable[place] = inputs
+        if total := sum(starved.values()):
+            note = (
+                f"fp8_fx gives plain scales to {total} matrices of experts that saw fewer than "
+                f"{_FEWEST_TOKENS} tokens"
+            )
+            self.notes[note] = [f"{count} in {name!r}" for name, count in starved.items() if count]
+        return usable
+
+    def _fit(self, place: Place, inputs: Inputs, hessians: Mapping[int, Tensor]) -> None:
+        setting, weight = self.settings[place], self.catalog.tensor_at(place).detach()
+        weight = weight.mT if is_transposed(self.catalog.modules[place.path]) else weight
+        format, device = setting.weight_format, device_for(weight)
+        weight = weight.to(device)
+        quantized, extras = quantize_weight(weight, format), {}
+        for expert, moments in inputs.matrices.items():
+            stacked = weight.ndim > 2
+            values = (weight[expert] if stacked else weight).float().contiguous()
+            matrix = quantized.expert(expert) if stacked else quantized
+            with torch.autocast(device.type, enabled=False):
+                if not values.isfinite().all():
+                    pass  # Plain rounding keeps the damage visible, and within its rows.
+                elif expert in hessians:
+                    hessian = hessians[expert].to(device)
+                    write(matrix, self._gptq(place, values, matrix, hessian, moments.count))
+                elif not self.gptq:
+                    pieces = moments.local_hessians(inputs.through_bias).to(device)
+                    write(matrix, search_scales(values, matrix, pieces))
+            if inputs.through_bias:
+                error = values - matrix.dequantize()
+                extras["bias_shift"] = error.mul_(moments.mean.to(device)).sum(1)
+        amax = max(each.amax for each in inputs.matrices.values())
+        if setting.has_tensor_scale and amax > 0:
+            largest = torch.tensor([amax], dtype=torch.float32, device=device)
+            extras["input_scale"] = scale_for(largest, format.largest, setting.scale_ub)
+        self.files[place] = self.folder / f"{len(self.files)}.pt"
+        torch.save(quantized.map(as_bytes).tensors | extras, self.files[place])
+
+    def _gptq(
+        self, place: Place, values: Tensor, plain: Quantized, hessian: Tensor, tokens: int
+    ) -> Quantized:
+        width = search_width(plain.format)
+        groups = hessian.unflatten(0, (-1, width)).unflatten(2, (-1, width))
+        scaled = search_scales(values, plain, groups.diagonal(0, 0, 2).permute(2, 0, 1))
+        fitted = feed_back_errors(values, scaled, hessian, tokens)
+        if output_error(values, fitted, hessian) <= output_error(values, plain, hessian):
+            return fitted
+        self.notes["fp8_fx keeps plain rounding where GPTQ's error was larger"].append(
+            repr(place.layer)
+        )
+        return plain
 
 
-def quantize_calibrated(catalog: Catalog, seen: Mapping[Place, InputStatistics]) -> None:
-    skipped = defaultdict(list)
-    skipped["are quantized already, and stay as they are"] = [
-        place.layer for place, weight in catalog.linears() if isinstance(local(weight), FP8Weight)
-    ]
-
-    @torch.no_grad()
-    def quantizer(place: Place, module: nn.Module, matrix: Tensor, setting: Setting) -> Quantized:
-        quantized = quantize_weight(matrix, setting.weight_format)
-        if place not in seen:
-            why = _why_unseen(getattr(module, place.attribute))
-            skipped[f"{why}, and get plain scales"].append(place.layer)
-            return quantized
-        quantized = _calibrate(quantized, module, matrix, setting, seen[place])
-        progress.update()
-        return quantized
-
-    with tqdm(desc="Quantizing", total=len(seen), leave=False, unit="layer") as progress:
-        quantize_in_place(catalog, quantizer)
-    for fate, names in skipped.items():
-        if listed := ", ".join(map(repr, names)):
-            warnings.warn(f"fp8_fx cannot calibrate layers that {fate}: {listed}.", stacklevel=3)
-
-
-def _why_unseen(weight: Tensor) -> str:
-    if is_sharded(weight):
-        return "are sharded"
-    return "are stacked experts" if weight.ndim > 2 else "no batch reached"
-
-
-def _calibrate(
-    quantized: Quantized,
-    module: nn.Module,
-    matrix: Tensor,
-    setting: Setting,
-    inputs: InputStatistics,
-) -> Quantized:
-    format, importance, mean = setting.weight_format, inputs.importance, inputs.mean
-    elements = _SLICE if matrix.is_cpu else _GPU_SLICE
-    rows = -(-elements // (matrix.shape[1] * format.block_rows)) * format.block_rows
-    shifts = []
-    for start in range(0, len(matrix), rows):
-        values = matrix[start : start + rows].float().contiguous()
-        part = quantized.channels(start, start + len(values))
-        if format == ROWWISE:
-            part.scale.copy_(_best_scales(values, part.scale, importance))
-            part.codes.copy_(to_e4m3(values, part.scale))
-        shifts.append(((values - part.dequantize()) * mean).sum(1))
-    if inputs.through_bias:
-        _shift_bias(module, torch.cat(shifts), matrix.dtype)
-    if setting.has_tensor_scale and inputs.amax > 0:
-        scale = scale_for(inputs.amax.view(1), format.largest, setting.scale_ub)
-        quantized = quantized._replace(input_scale=scale)
-    return quantized
-
-
-def _best_scales(values: Tensor, plain: Tensor, importance: Tensor) -> Tensor:
-    """For each row, the scale whose squared errors, weighted by `importance`, sum to the least."""
-    candidates = torch.cat([plain, *(plain * stretch for stretch in _STRETCHES)], 1)
-    costs = []
-    for scale in candidates.split(1, 1):
-        error = to_e4m3(values, scale).float().mul_(scale).sub_(values)
-        costs.append(error.div_(plain).square_().mul_(importance).sum(1))
-    return candidates.gather(1, torch.stack(costs, 1).argmin(1, keepdim=True))
-
-
+@torch.no_grad()
 def _shift_bias(module: Any, shift: Tensor, dtype: torch.dtype) -> None:
     """A new parameter, because another layer or a saved state may share the old one."""
     if module.bias is None:
@@ -154,3 +182,19 @@ def _shift_bias(module: Any, shift: Tensor, dtype: torch.dtype) -> None:
     else:
         shifted = (module.bias + shift).to(module.bias.dtype)
         module.bias = nn.Parameter(shifted, requires_grad=module.bias.requires_grad)
+
+
+@contextlib.contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    # Only the main thread is interrupted, and a handler from outside Python cannot be put back.
+    if threading.current_thread() is not threading.main_thread() or handler is None:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

@@ -45,7 +45,7 @@ def _measure_layers(model: nn.Module, batch: Batch) -> tuple[Output | None, dict
 
     def measure(product: Observation) -> Tensor:
         if len(rows := batch.tokens(product.exact)):
-            found = energies(rows, batch.tokens(product.quantized()))
+            found = energies(rows, batch.tokens(product.quantized(product.selected.setting)))
             for place in product.selected.users:
                 sums[place.layer] = found + sums.get(place.layer, 0)
         return product.exact

@@ -3,17 +3,20 @@
 Hooks on modules would miss attention's projections and every use of a weight outside its module.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fp8_fx.compat.tensors import operator_name, tree_map_only
-from fp8_fx.formats.format import FLOATS, Quantized
+from fp8_fx.accuracy.running import device_for
+from fp8_fx.compat.tensors import operator_name, tree_map_only, version
+from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.ops import attention
@@ -36,11 +39,29 @@ class Selected:
 class Observation(NamedTuple):
     selected: Selected
     x: Tensor
+    source: int  # equal for products that read the same input
+    experts: Sequence[int]  # of a stack: whose matrices it multiplies by, if that is known
+    ends: Tensor | None  # where each expert's tokens end
     bias: Tensor | None
     whole: bool  # It uses all of the weight.
     transposed: bool  # It reads the weight as [inputs, outputs].
     exact: Tensor
-    quantized: Callable[[], Tensor]  # computes the same product in the weight's scheme
+    quantized: Callable[[Setting], Tensor]  # computes the same product in a scheme
+
+    def tokens_by_expert(self) -> dict[int, Tensor]:
+        """The rows that met each matrix of a stack."""
+        if self.ends is not None:
+            parts = self.x.tensor_split(self.ends.tolist())
+        elif self.x.ndim > 2 and self.x.shape[-3] == len(self.experts):
+            parts = self.x.unbind(-3)
+        else:
+            parts = (self.x,) * len(self.experts)
+        found = defaultdict(list)
+        for expert, part in zip(self.experts, parts, strict=False):
+            found[expert].append(part.reshape(-1, part.shape[-1]))
+        joined = {expert: torch.cat(each) for expert, each in found.items()}
+        # Llama 4 gives every token to every expert, as zeros where it was not routed.
+        return {expert: rows[rows.any(1)] for expert, rows in joined.items()}
 
 
 def _is_dense(weight: Tensor) -> bool:
@@ -59,16 +80,31 @@ def _select(catalog: Catalog) -> list[Selected]:
     return found
 
 
+class _Operand(NamedTuple):
+    """The memory that a product reads: a selected weight, or a copy of some of its experts."""
+
+    selected: Selected
+    stored: Tensor
+    experts: Sequence[int]  # whose matrices those are, if they are a stack
+
+
 class Observer(TorchFunctionMode):
-    """The model goes on with what `visit` returns for each product."""
+    """The model goes on with what `visit` returns for each product.
+
+    With `offload`, a model on the CPU has those products computed by a GPU, if there is one.
+    """
 
     visit: Callable[[Observation], Tensor]
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, offload: bool = False) -> None:
         self.by_storage: dict[Any, list[Selected]] = defaultdict(list)
         for each in _select(catalog):
             self.by_storage[each.weight.untyped_storage()].append(each)
-        self.quantized: dict[tuple[Selected, bool], Quantized] = {}
+        self.offload = offload
+        # By storage, while it lives: the results of `stack[ids]`, and the inputs seen so far.
+        self.picks: WeakKeyDictionary[Any, tuple[Selected, list[int]]] = WeakKeyDictionary()
+        self.sources: WeakKeyDictionary[Any, dict[Any, int]] = WeakKeyDictionary()
+        self.numbers = itertools.count()
 
     def calling(self, visit: Callable[[Observation], Tensor]) -> "Observer":
         self.visit = visit
@@ -83,45 +119,96 @@ class Observer(TorchFunctionMode):
                     return attention.SPELLED_OUT[name](*args, **kwargs)
             except attention.Unsupported:
                 return func(*args, **kwargs)
+        if name in FORMS and "out" not in kwargs:
+            observation = self._observe(name, func, args, kwargs)
+            if observation is not None:
+                return self.visit(observation)
         result = func(*args, **kwargs)
-        if name not in FORMS or "out" in kwargs:
-            return result
-        x, operand, flipped, bias, *_ = product_of(name, args, kwargs)
-        selected = self._behind(operand)
-        if selected is None or type(x) not in _ORDINARY:
-            return result
+        if name == "__getitem__":
+            self._note_pick(args[0], args[1], result)
+        return result
+
+    def _observe(self, name: str, func: Any, args: Any, kwargs: Any) -> Observation | None:
+        x, given, flipped, bias, ends, *_ = product_of(name, args, kwargs)
+        operand = given
+        if name == "bmm" and self._behind(x):  # `w @ x` is the transpose of `x.mT @ w.mT`.
+            given, operand, x = x, x.mT, operand.mT
+        found = self._behind(operand)
+        if found is None or type(x) not in _ORDINARY:
+            return None
+        selected, stored, experts = found
+        if stored.ndim == 3 and operand.ndim == 2:  # a step of a loop over experts
+            index = int(operand.storage_offset() - stored.storage_offset()) // stored[0].numel()
+            stored, experts = stored[index], experts[index : index + 1]
+        elif (operand.shape[:-2], operand.stride(0)) != (stored.shape[:-2], stored.stride(0)):
+            experts = ()
         inputs = -2 if flipped else -1
         along = operand.shape[inputs], operand.stride(inputs)
-        views = selected.weight.detach(), selected.weight.detach().mT
+        views = stored.detach(), stored.detach().mT
         matrix = next((m for m in views if (m.shape[-1], m.stride(-1)) == along), None)
         if matrix is None or misfit(selected.setting, along[0]):
-            return result
+            return None
 
-        def quantized() -> Tensor:
-            view = self._quantized_view(selected, matrix, operand)
-            swapped = tree_map_only(Tensor, lambda t: view if t is operand else t, (args, kwargs))
-            return func(*swapped[0], **swapped[1])
+        def call_with(change: Callable[[Tensor], Tensor]) -> Tensor:
+            changed = tree_map_only(Tensor, change, (args, kwargs))
+            return func(*changed[0], **changed[1])
 
-        whole, transposed = operand.numel() == matrix.numel(), matrix is views[1]
-        return self.visit(Observation(selected, x, bias, whole, transposed, result, quantized))
+        def quantized(setting: Setting) -> Tensor:
+            view = _quantized_view(matrix, given, setting)
+            return call_with(lambda each: view if each is given else each)
 
-    def _behind(self, operand: Any) -> Selected | None:
+        # A GPU would not follow the CPU's autocast.
+        if self.offload and device_for(x) != x.device and not torch.is_autocast_enabled("cpu"):
+            exact = call_with(lambda each: each.to(device_for(x))).to(x.device)
+        else:
+            exact = func(*args, **kwargs)
+        return Observation(
+            selected=selected,
+            x=x,
+            source=self._source(x),
+            experts=experts,
+            ends=ends,
+            bias=bias,
+            whole=operand.numel() == matrix.numel(),
+            transposed=matrix is views[1],
+            exact=exact,
+            quantized=quantized,
+        )
+
+    def _behind(self, operand: Any) -> _Operand | None:
         """Several weights may lie in one storage."""
         if type(operand) not in _ORDINARY or operand.ndim < 2 or operand.layout != torch.strided:
             return None
-        for each in () if operand.is_neg() else self.by_storage.get(operand.untyped_storage(), ()):
+        if operand.is_neg():
+            return None
+        if pick := self.picks.get(operand.untyped_storage()):
+            selected, ids = pick
+            shape = len(ids), *selected.weight.shape[1:]
+            return _Operand(selected, operand.as_strided(shape, selected.weight.stride(), 0), ids)
+        for each in self.by_storage.get(operand.untyped_storage(), ()):
             offset = operand.storage_offset() - each.weight.storage_offset()
             if operand.dtype == each.weight.dtype and 0 <= offset < each.weight.numel():
-                return each
+                stacked = each.weight.ndim == 3
+                return _Operand(each, each.weight, range(len(each.weight) if stacked else 0))
         return None
 
-    def _quantized_view(self, selected: Selected, matrix: Tensor, view: Tensor) -> Tensor:
-        """`matrix` is the weight as [outputs, inputs]."""
-        transposed = not matrix.is_contiguous()
-        if (selected, transposed) not in self.quantized:
-            self.quantized[selected, transposed] = quantize_weight(
-                matrix, selected.setting.weight_format
-            )
-        layout = view.shape, view.stride(), int(view.storage_offset() - matrix.storage_offset())
-        quantized = self.quantized[selected, transposed]
-        return FP8Weight(quantized, selected.setting, transposed, matrix.dtype, layout)
+    def _note_pick(self, stack: Tensor, ids: Any, result: Tensor) -> None:
+        found = self._behind(stack) if isinstance(ids, Tensor) and ids.ndim == 1 else None
+        if found and stack is found.selected.weight and stack.ndim == 3 and result.is_contiguous():
+            experts = torch.arange(len(stack), device=ids.device)[ids].tolist()
+            self.picks[result.untyped_storage()] = found.selected, experts
+
+    def _source(self, x: Tensor) -> int:
+        if x.is_inference() or x.layout != torch.strided:  # Writes to these cannot be seen.
+            return next(self.numbers)
+        # Each Conv1D flattens its input for itself.
+        layout = x.stride(-1) if x.is_contiguous() else (x.shape, x.stride())
+        key = x.storage_offset(), x.numel(), x.shape[-1], layout, version(x)
+        return self.sources.setdefault(x.untyped_storage(), {}).setdefault(key, next(self.numbers))
+
+
+def _quantized_view(matrix: Tensor, view: Tensor, setting: Setting) -> Tensor:
+    """`matrix` is the weight as [outputs, inputs]. To keep its codes would be to copy the model."""
+    layout = view.shape, view.stride(), int(view.storage_offset() - matrix.storage_offset())
+    quantized = quantize_weight(matrix, setting.weight_format)
+    return FP8Weight(quantized, setting, not matrix.is_contiguous(), matrix.dtype, layout)

@@ -33,11 +33,14 @@ def duplicate(value: Any, memo: dict[int, Any] | None = None) -> Any:
         return copy.deepcopy(value, memo)
 
 
-def twin_of(model: nn.Module, recipe: Mapping[str, Any] | None) -> nn.Module:
-    """An uncompiled copy in eval mode, with the same parameters and its own buffers."""
+def twin_of(
+    model: nn.Module, recipe: Mapping[str, Any] | None, shared: Iterable[Tensor] = ()
+) -> nn.Module:
+    """An uncompiled copy in eval mode, with the same weights, and own buffers unless `shared`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-    memo: dict[int, Any] = {id(each): each for each in model.parameters()}
+    memo: dict[int, Any] = {id(each): _for_autograd(each) for each in model.parameters()}
+    memo |= {id(each): each for each in shared}
     for module in model.modules():
         for value in vars(module).values():  # Locks and the like cannot be copied.
             if not isinstance(value, _COPIED) and not inspect.ismethod(value):
@@ -51,6 +54,21 @@ def twin_of(model: nn.Module, recipe: Mapping[str, Any] | None) -> nn.Module:
         attach(twin, recipe)
     twin.eval()
     return twin
+
+
+def _for_autograd(weight: nn.Parameter) -> nn.Parameter:
+    """Autograd refuses a weight made under `inference_mode`, but not a new tensor on its memory."""
+    if type(weight) is not nn.Parameter or not weight.is_inference() or weight.is_sparse:
+        return weight
+    with torch.inference_mode(False):
+        layout = weight.storage_offset(), weight.shape, weight.stride()
+        alias = weight.new_empty(0).set_(weight.untyped_storage(), *layout)
+        return nn.Parameter(alias, requires_grad=False)
+
+
+def device_for(tensor: Tensor) -> torch.device:
+    """Where the heavy work on a tensor is done: on a GPU if there is one."""
+    return torch.device("cuda") if tensor.is_cpu and torch.cuda.is_available() else tensor.device
 
 
 @contextlib.contextmanager
@@ -114,6 +132,16 @@ class Batch(NamedTuple):
         """On a copy, because models write to their inputs: to a KV cache, for one."""
         args, kwargs = duplicate((self.args, self.kwargs))
         return model(*args, **kwargs)
+
+    def without_cache(self, model: nn.Module) -> "Batch":
+        """Unless it says otherwise, ask for no KV cache, which would grow with every block."""
+        signature = inspect.signature(model.forward)
+        if "use_cache" not in signature.parameters:
+            return self
+        given = signature.bind_partial(*self.args, **self.kwargs).arguments
+        if given.keys() & {"use_cache", "past_key_values"}:
+            return self
+        return self._replace(kwargs=self.kwargs | {"use_cache": False})
 
     def tokens(self, values: Tensor) -> Tensor:
         """`values` as rows, without those that a 2-D `attention_mask` marks as padding."""

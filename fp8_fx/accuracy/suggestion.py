@@ -11,49 +11,127 @@ import glob
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fp8_fx.accuracy.budget import Option, choose
 from fp8_fx.accuracy.observer import Observation, Observer, Selected
 from fp8_fx.accuracy.outputs import main_output
 from fp8_fx.accuracy.running import Batch, aside, each_batch, twin_of
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import ATTACHED, Catalog
+from fp8_fx.model.catalog import ATTACHED, Catalog, Place, is_transposed
+from fp8_fx.weights.convert import obstacle, plan_conversion
+from fp8_fx.weights.packing import oriented
+
+_MIXED = ("nvfp4", "rowwise")  # what a budget chooses among, besides None
+_Trials = Callable[[Selected], Sequence[Setting]]  # the settings in which to score a weight
 
 
-def suggest_recipe(model: nn.Module, batches: Iterable[Any], keep: int) -> dict[str, Any]:
+class _Ranking(NamedTuple):
+    harms: dict[tuple[Place, str], float]  # by a weight's first user and a scheme
+    readers: dict[int, set[Place]]  # the weights that read each input
+
+
+def spare_the_worst(model: nn.Module, batches: Iterable[Any], keep: int) -> dict[str, Any]:
     if isinstance(keep, bool) or not isinstance(keep, int) or keep < 0:
         raise ValueError(f"keep is the number of layers to leave alone, not {keep!r}.")
-    entries, name = getattr(model, ATTACHED, ({}, ""))
-    # The recipe of an enclosing model speaks of other names.
-    recipe = {"*": Setting().scheme} | ({} if name else copy.deepcopy(entries))
-    scores = _scores(twin_of(model, recipe), batches)
-    for worst in sorted(scores, key=scores.__getitem__, reverse=True)[:keep]:
-        recipe |= {glob.escape(place.layer): None for place in worst.users}
+    recipe = _configured_recipe(model)
+    catalog = Catalog({"": twin_of(model, recipe)})
+    harms = _rank(catalog, batches, lambda selected: [selected.setting]).harms
+    for worst, _ in sorted(harms, key=harms.__getitem__, reverse=True)[:keep]:
+        recipe |= _entries(catalog, worst, None)
     return recipe
 
 
-def _scores(model: nn.Module, batches: Iterable[Any]) -> dict[Selected, float]:
-    scores: dict[Selected, float] = defaultdict(float)
-    catalog = Catalog({"": model})
+def fit_budget(model: nn.Module, batches: Iterable[Any], bits: float) -> dict[str, Any]:
+    if isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
+        raise ValueError(f"bits is the mean size of a weight, such as 6, not {bits!r}.")
+    recipe = _configured_recipe(model)
+    catalog = Catalog({"": twin_of(model, recipe)})
+    sizes = {place: _sizes(catalog, place) for place in plan_conversion(catalog)}
+    counts = {place: catalog.tensor_at(place).numel() for place in sizes}
+    if not sizes:
+        raise ValueError("The model has no linear layer that can be quantized.")
+    least = sum(min(each.values()) for each in sizes.values()) / sum(counts.values())
+    if bits < least:
+        raise ValueError(
+            f"bits={bits} cannot be met. With their scales, these layers need at least "
+            f"{math.ceil(100 * least) / 100} bits a weight."
+        )
+    harms, readers = _rank(
+        catalog, batches, lambda each: [Setting(x) for x in sizes.get(each.users[0], ()) if x]
+    )
+    # A layer that could not be ranked is taken to be as sensitive as the average one.
+    rates: dict[str | None, float] = {None: 0}
+    for scheme in _MIXED:
+        ranked = [place for place in sizes if (place, scheme) in harms]
+        total = sum(counts[place] for place in ranked) or 1
+        rates[scheme] = sum(harms[place, scheme] for place in ranked) / total
+
+    def option(group: Sequence[Place], scheme: Any) -> Option:
+        harm = sum(harms.get((each, scheme), rates[scheme] * counts[each]) for each in group)
+        return Option(sum(sizes[each][scheme] for each in group), harm)
+
+    groups = _launches(list(sizes), readers.values())
+    schemes = [list(sizes[first]) for first, *_ in groups]
+    menus = [[option(group, x) for x in each] for group, each in zip(groups, schemes, strict=True)]
+    chosen = choose(menus, bits * sum(counts.values()))
+    for group, each, index in zip(groups, schemes, chosen, strict=True):
+        for place in group:
+            recipe |= _entries(catalog, place, each[index])
+    return recipe
+
+
+def _configured_recipe(model: nn.Module) -> dict[str, Any]:
+    entries, name = getattr(model, ATTACHED, ({}, ""))
+    # The recipe of an enclosing model speaks of other names.
+    return {"*": Setting().scheme} | ({} if name else copy.deepcopy(entries))
+
+
+def _entries(catalog: Catalog, first: Place, scheme: str | None) -> dict[str, str | None]:
+    return {glob.escape(each.layer): scheme for each in catalog.users(catalog.tensor_at(first))}
+
+
+def _sizes(catalog: Catalog, place: Place) -> dict[str | None, int]:
+    """A weight's bits, scales included, in each scheme that can hold it."""
+    weight = catalog.tensor_at(place)
+    shape = oriented(weight.shape, is_transposed(catalog.modules[place.path]))
+    sizes: dict[str | None, int] = {None: 8 * weight.numel() * weight.itemsize}
+    for setting in map(Setting, _MIXED):
+        if not obstacle(catalog, place, setting):
+            sizes[setting.scheme] = 8 * setting.weight_format.empty(shape, "meta").nbytes
+    return sizes
+
+
+def _launches(places: Sequence[Place], readers: Iterable[set[Place]]) -> list[list[Place]]:
+    """Group the weights that read the same input, since only one scheme lets them share a launch."""
+    groups = {place: {place} for place in places}
+    for siblings in readers:
+        joined = set[Place]().union(*(groups[each] for each in siblings))
+        groups |= dict.fromkeys(joined, joined)
+    ordered = defaultdict(list)
+    for place in places:
+        ordered[id(groups[place])].append(place)
+    return list(ordered.values())
+
+
+def _rank(catalog: Catalog, batches: Iterable[Any], trials: _Trials) -> _Ranking:
+    model, ranking = catalog.modules[""], _Ranking(defaultdict(float), defaultdict(set))
     observer, generator = Observer(catalog), torch.Generator().manual_seed(0)
     for batch in each_batch(batches, "Ranking layers"):
         with aside(model, grad=True):
-            for selected, score in _score_batch(model, observer, batch, generator):
-                if not math.isfinite(score):
-                    name = selected.users[0].layer
-                    raise ValueError(f"The effect of {name!r} on the output is not finite.")
-                scores[selected] += score
-    if not scores:
+            _score_batch(model, observer, batch, generator, trials, ranking)
+    if not ranking.harms:
         raise ValueError("No layer that can be quantized has a gradient from the model's output.")
-    ranked = {place for selected in scores for place in selected.users}
+    ranked = {first for first, _ in ranking.harms}
     missed = [
         repr(place.layer)
         for place, weight in catalog.linears()
-        if place not in ranked and catalog.decide(weight, catalog.users(weight)).setting
+        if (users := catalog.users(weight))[0] not in ranked
+        and catalog.decide(weight, users).setting
     ]
     if missed:
         warnings.warn(
@@ -61,27 +139,36 @@ def _scores(model: nn.Module, batches: Iterable[Any]) -> dict[Selected, float]:
             f"in a form that it does not measure: {', '.join(missed)}.",
             stacklevel=4,
         )
-    return scores
+    return ranking
 
 
 def _score_batch(
-    model: nn.Module, observer: Observer, batch: Batch, generator: torch.Generator
-) -> list[tuple[Selected, float]]:
-    dials: dict[Tensor, Selected] = {}
+    model: nn.Module,
+    observer: Observer,
+    batch: Batch,
+    generator: torch.Generator,
+    trials: _Trials,
+    ranking: _Ranking,
+) -> None:
+    dials: dict[Tensor, tuple[Place, str]] = {}
 
     def add_error(product: Observation) -> Tensor:
         """Times zero, so that only the gradient sees it: as `vᵀ J d` for each token."""
-        with torch.no_grad():
-            error = product.quantized() - product.exact
-        dial = error.new_zeros((*error.shape[:-1], 1), requires_grad=True)
-        dials[dial] = product.selected
-        return product.exact + dial * error
+        result, first = product.exact, product.selected.users[0]
+        for setting in trials(product.selected):
+            with torch.no_grad():
+                error = product.quantized(setting) - product.exact
+            dial = error.new_zeros((*error.shape[:-1], 1), requires_grad=True)
+            dials[dial] = first, setting.scheme
+            ranking.readers[product.source].add(first)
+            result = result + dial * error
+        return result
 
     with observer.calling(add_error):
         result = batch.run(model)
     output = main_output(result)
     if output is None or not output.values.requires_grad or not dials:
-        return []
+        return
     rows = batch.tokens(output.values)
     probe = torch.randn(rows.shape, generator=generator).to(rows.device)
     if output.is_logits:
@@ -89,8 +176,8 @@ def _score_batch(
         probe *= probabilities.sqrt()
         probe -= probabilities * probe.sum(-1, keepdim=True)
     effects = torch.autograd.grad(rows, list(dials), probe.to(rows.dtype), allow_unused=True)
-    return [
-        (selected, float(effect.float().square().sum()))
-        for selected, effect in zip(dials.values(), effects, strict=True)
-        if effect is not None
-    ]
+    for (first, scheme), effect in zip(dials.values(), effects, strict=True):
+        if effect is not None:
+            ranking.harms[first, scheme] += float(effect.float().square().sum())
+            if not math.isfinite(ranking.harms[first, scheme]):
+                raise ValueError(f"The effect of {first.layer!r} on the output is not finite.")

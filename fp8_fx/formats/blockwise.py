@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8_fx.formats.format import E4M3, FLOAT32, Element, Format, Quantized, scale_for, unit_scales
-from fp8_fx.formats.fp8 import to_e4m3
+from fp8_fx.formats.fp8 import STRETCHES, to_e4m3
 
 
 def round_up_to_power_of_two(scales: Tensor) -> Tensor:
@@ -28,6 +28,11 @@ class Blockwise(Format):
         scales = round_up_to_power_of_two(scales) if self.ue8m0 else scales
         plain = Quantized(self, values, unit_scales(values), scales.contiguous())
         return plain._replace(codes=to_e4m3(values, plain.spread_block_scales()))
+
+    def scale_candidates(self, plain: Quantized) -> list[Quantized]:
+        assert plain.block_scales is not None
+        factors = (1, 0.5) if self.ue8m0 else STRETCHES
+        return [plain._replace(block_scales=plain.block_scales * each) for each in factors]
 
     @property
     def has_power_of_two_scales(self) -> bool:

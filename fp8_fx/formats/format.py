@@ -28,9 +28,15 @@ class Element:
     # From and to fp32. A copy into the tensor does whatever rounding `encode` leaves undone.
     encode: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
     decode: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
+    # For codes: the nearest one to each fp32 number, also in fp32. It saturates.
+    nearest: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
 
 
-E4M3 = Element("e4m3", torch.float8_e4m3fn, 448.0)
+def _nearest_e4m3(values: Tensor) -> Tensor:
+    return values.clamp(-E4M3.largest, E4M3.largest).to(E4M3.dtype).float()
+
+
+E4M3: Element = Element("e4m3", torch.float8_e4m3fn, 448.0, nearest=_nearest_e4m3)
 FLOAT32 = Element("fp32", torch.float32, torch.finfo(torch.float32).max)
 
 
@@ -73,6 +79,13 @@ class Format:
         values = values.where(values.isfinite(), math.nan)  # Infinity must not saturate.
         return self.encode(values, unit_scales(values) * scale, scale_ub)
 
+    def scale_candidates(self, plain: "Quantized") -> list["Quantized"]:
+        """`plain` with each set of scales that a search should try. Their codes mean nothing.
+
+        They differ only in their finest scales, so a search may mix them. The first wins ties.
+        """
+        return [plain]
+
     def tensor_scale(self, values: Tensor, scale_ub: float | None = None) -> Tensor:
         """One scale, shaped [1]. It ignores NaN and infinity, so that they spoil only their row."""
         amax = values.abs().nan_to_num(0, 0).amax() if values.numel() else values.new_zeros(())
@@ -111,6 +124,7 @@ class Format:
         return 1
 
     def unrotated(self, values: Tensor) -> Tensor:
+        """A rotation is its own inverse, so this also applies it."""
         return values
 
     def can_hold(self, other: "Format") -> bool:
@@ -148,14 +162,17 @@ class Format:
         return Quantized(self, _viewed(codes, self.code.dtype), scale, block_scales, input_scale)
 
     def block_amax(self, values: Tensor) -> Tensor:
-        """The largest magnitude of each block. The last blocks may be short."""
+        return self.reduce_blocks(values.abs(), torch.amax)
 
-        def largest(magnitudes: Tensor, size: int) -> Tensor:
-            padded = F.pad(magnitudes, (0, -magnitudes.shape[-1] % size))
-            return padded.unflatten(-1, (-1, size)).amax(-1)
+    def reduce_blocks(self, values: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """One number for each block, or for each row if there are none. Zeros fill short blocks."""
 
-        amax = largest(values.abs(), self.block_size)
-        return largest(amax.mT, self.block_rows).mT if self.block_rows > 1 else amax
+        def along_rows(matrix: Tensor, size: int) -> Tensor:
+            padded = F.pad(matrix, (0, -matrix.shape[-1] % size))
+            return reduce(padded.unflatten(-1, (-1, size)), -1)
+
+        reduced = along_rows(values, self.block_size or values.shape[-1])
+        return along_rows(reduced.mT, self.block_rows).mT if self.block_rows > 1 else reduced
 
 
 class Quantized(NamedTuple):
@@ -221,6 +238,15 @@ class Quantized(NamedTuple):
         spread = element.decode(block_scales).repeat_interleave(self.format.block_size, -1)
         return spread[..., : self.shape[-1]]
 
+    def value_scales(self) -> Tensor:
+        """What each code is multiplied by: [N, K], or [N, 1] if there are no block scales."""
+        return self.scale if self.block_scales is None else self.spread_block_scales() * self.scale
+
+    def with_codes(self, numbers: Tensor) -> "Quantized":
+        """The same scales, with codes given as `Element.nearest` returns them."""
+        code = self.format.code
+        return self._replace(codes=code.encode(numbers).to(code.dtype).contiguous())
+
     def unscaled(self) -> Tensor:
         """The fp32 values in units of their row's scale, and still rotated."""
         values = self.format.code.decode(self.codes)
@@ -236,6 +262,11 @@ def scale_for(amax: Tensor, largest: float, scale_ub: float | None = None) -> Te
         amax = torch.where(amax < math.inf, amax.clamp(max=scale_ub), amax)
     # On a GPU, dividing by a Python number multiplies by its rounded reciprocal.
     return amax.clamp(min=AMAX_FLOOR * largest / E4M3.largest) / amax.new_full((), largest)
+
+
+def inverse_of(scales: Tensor) -> Tensor:
+    """Zero for a scale of zero, which a block of very small values may have."""
+    return scales.reciprocal().nan_to_num_(math.nan, posinf=0)
 
 
 def unit_scales(values: Tensor) -> Tensor:

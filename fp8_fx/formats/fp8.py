@@ -6,6 +6,9 @@ from torch import Tensor
 
 from fp8_fx.formats.format import E4M3, Element, Format, Quantized, scale_for
 
+# Doubling a scale gives the same grid of e4m3 values again, so one octave holds every choice.
+STRETCHES = [2 ** (step / 16) for step in range(16)]
+
 
 def to_e4m3(values: Tensor, scale: Tensor) -> Tensor:
     """Rounded to nearest even, and saturating."""
@@ -22,6 +25,11 @@ class FP8(Format):
         if scale is None:
             scale = scale_for(values.abs().amax(-1, keepdim=True), self.largest, scale_ub)
         return Quantized(self, to_e4m3(values, scale), scale)
+
+    def scale_candidates(self, plain: Quantized) -> list[Quantized]:
+        if self.per_tensor:
+            return [plain]
+        return [plain._replace(scale=plain.scale * stretch) for stretch in STRETCHES]
 
 
 ROWWISE, TENSORWISE = FP8(), FP8(per_tensor=True)

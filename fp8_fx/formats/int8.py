@@ -13,7 +13,12 @@ from torch import Tensor
 
 from fp8_fx.formats.format import Element, Format, Quantized, scale_for
 
-INT8 = Element("int8", torch.int8, 127.0)
+
+def _nearest_int8(values: Tensor) -> Tensor:
+    return values.clamp(-INT8.largest, INT8.largest).round_()
+
+
+INT8: Element = Element("int8", torch.int8, 127.0, nearest=_nearest_int8)
 _GROUPS = (256, 64, 16)
 _LONGEST_ROW = 2**17  # The sum of a longer one could overflow int32.
 
@@ -43,10 +48,10 @@ class Int8(Format):
         values, shrink = rotate_and_shrink(values, group), math.isqrt(group)
         amax = values.abs().amax(-1, keepdim=True)
         scale = scale_for(amax, self.largest, scale_ub and scale_ub / shrink)
-        codes = (values * scale.reciprocal()).nan_to_num_(0).clamp_(-self.largest, self.largest)
+        codes = INT8.nearest((values * scale.reciprocal()).nan_to_num_(0))
         # No code is NaN, so the scale must spoil a bad row.
         scale = (scale * shrink).where(amax < math.inf, math.nan)
-        return Quantized(self, codes.round_().to(INT8.dtype), scale)
+        return Quantized(self, codes.to(INT8.dtype), scale)
 
     def unrotated(self, values: Tensor) -> Tensor:
         group = self.rotation(values.shape[-1])

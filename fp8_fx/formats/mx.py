@@ -48,5 +48,10 @@ class MX(Format):
         scales = _from_e8m0(exponents).repeat_interleave(self.block_size, -1)
         return Quantized(self, _ENCODERS[self.code](values, scales), unit_scales(values), exponents)
 
+    def scale_candidates(self, plain: Quantized) -> list[Quantized]:
+        """Half the scale clips a block's largest values, and rounds the others more finely."""
+        assert plain.block_scales is not None
+        return [plain, plain._replace(block_scales=plain.block_scales - 1)]
+
 
 MXFP8, MXFP4 = MX(), MX(code=E2M1)

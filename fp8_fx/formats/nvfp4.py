@@ -16,8 +16,24 @@ def _from_e2m1(pairs: Tensor) -> Tensor:
     return torch.where(nibbles < 8, size, -size)
 
 
+def _nearest_e2m1(values: Tensor) -> Tensor:
+    """Several times faster than packing codes and unpacking them, which a search cannot afford."""
+    values = values.clamp(-E2M1.largest, E2M1.largest)
+    power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent
+    step = power_of_two.clamp_(min=1).mul_(0.5)
+    return values.div_(step).round_().mul_(step)
+
+
+def _pack_e2m1(values: Tensor) -> Tensor:
+    return to_e2m1(values, values.new_ones(()))
+
+
 # Two codes to a byte, the even element in the low half.
-E2M1: Element = Element("e2m1", torch.uint8, 6.0, packing=2, decode=_from_e2m1)
+E2M1: Element = Element(
+    "e2m1", torch.uint8, 6.0, packing=2, encode=_pack_e2m1, decode=_from_e2m1, nearest=_nearest_e2m1
+)
+# From a plain block scale to its neighbours among the e4m3 numbers, of which an octave has 8.
+_SCALE_STEPS = (0, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7)
 
 
 def to_e2m1(values: Tensor, scale: Tensor) -> Tensor:
@@ -44,6 +60,13 @@ class NVFP4Format(Format):
         block_scales = to_e4m3(self.block_amax(values), scale.new_full((), E2M1.largest))
         codes = to_e2m1(values, block_scales.float().repeat_interleave(self.block_size, -1))
         return Quantized(self, codes, scale, block_scales)
+
+    def scale_candidates(self, plain: Quantized) -> list[Quantized]:
+        """The global scale doubles, to leave room for block scales above the plain ones."""
+        assert plain.block_scales is not None
+        halved = (plain.block_scales.float() / 2).to(E4M3.dtype).view(torch.int8)
+        neighbours = ((halved + step).clamp_(min=0).view(E4M3.dtype) for step in _SCALE_STEPS)
+        return [plain._replace(scale=2 * plain.scale, block_scales=each) for each in neighbours]
 
 
 NVFP4 = NVFP4Format()

@@ -43,7 +43,7 @@ def test_scales_favour_the_channels_that_carry_the_signal(scheme, make):
 @pytest.mark.parametrize("bias", [True, False])
 @torch.no_grad()
 def test_the_bias_takes_back_the_weights_mean_error(scheme, bias, monkeypatch):
-    monkeypatch.setattr("fp8_fx.accuracy.calibration._SLICE", 1000)
+    monkeypatch.setattr("fp8_fx.accuracy.search._SLICE", 1000)
     model, x = nn.Linear(160, 144, bias), torch.randn(40, 160) + 3 * torch.randn(160)
     ours = quantized(model, {"*": scheme}, (part for part in x.split(16)))
     error = F.linear(x, ours.weight.dequantize(), ours.bias) - model(x)

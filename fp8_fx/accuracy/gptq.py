@@ -1,0 +1,55 @@
+"""GPTQ: round a matrix column by column, and let the later columns make up for each error.
+
+An error E in the weight costs `|E L|²` in the output, where `L Lᵀ = XᵀX` and L is lower triangular.
+Column k of `E L` depends only on columns k and up of E. So going from the last column to the first,
+each is rounded to the codes that bring its column of `E L` nearest to zero. This gives the same
+result as the usual formulation, and needs no inverse.
+"""
+
+import torch
+from torch import Tensor
+
+from fp8_fx.formats.format import Quantized, inverse_of
+
+_PANEL = 64  # columns whose errors reach the remaining ones in one matrix product
+_DAMPING = 0.01
+REL, FLOOR = 0.25, 0.01
+
+
+def feed_back_errors(values: Tensor, scaled: Quantized, hessian: Tensor, tokens: int) -> Quantized:
+    """New codes for the scales of `scaled`. `hessian` is XᵀX, summed over so many `tokens`."""
+    format, K = scaled.format, values.shape[1]
+    hessian = format.unrotated(format.unrotated(hessian).mT)
+    order = hessian.diagonal().argsort(
+        stable=True
+    )  # The inputs that matter most are rounded first.
+    feedback = _feedback(hessian[order[:, None], order], tokens)
+    columns = format.unrotated(values).mT[order].contiguous()
+    scales = scaled.value_scales().expand_as(values).mT
+    targets, codes = columns.clone(), torch.empty_like(columns)
+    for stop in range(K, 0, -_PANEL):
+        start = max(stop - _PANEL, 0)
+        steps = scales[order[start:stop]]
+        inverses = inverse_of(steps)
+        errors = columns[start:stop]
+        for k in reversed(range(start, stop)):
+            target = targets[k].addmv_(errors[k + 1 - start :].T, feedback[k + 1 : stop, k])
+            codes[k] = code = format.code.nearest(target * inverses[k - start])
+            columns[k].addcmul_(code, steps[k - start], value=-1)
+        targets[:start].addmm_(feedback[start:stop, :start].T, errors)
+    return scaled.with_codes(codes[order.argsort()].mT)
+
+
+def _feedback(hessian: Tensor, tokens: int) -> Tensor:
+    """L, with each column divided by its diagonal element. This overwrites `hessian`."""
+    diagonal = hessian.diagonal()
+    floor = (FLOOR * diagonal.mean()).clamp(min=1e-30)
+    diagonal.mul_(1 + _DAMPING + REL * len(hessian) / tokens).add_(floor)
+    factor, _ = torch.linalg.cholesky_ex(hessian)  # The caller checks what comes of it.
+    return factor.div_(factor.diagonal().clone())
+
+
+def output_error(values: Tensor, quantized: Quantized, hessian: Tensor) -> float:
+    """The squared error of the layer's output on the calibration data, up to a constant factor."""
+    error = (quantized.dequantize() - values) / values.abs().amax().clamp(min=torch.finfo().tiny)
+    return float((error @ hessian).mul_(error).sum(dtype=torch.float64))

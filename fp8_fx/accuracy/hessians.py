@@ -1,0 +1,113 @@
+"""A second pass over the batches, for the XᵀX of each layer's inputs, a block at a time.
+
+Those of a whole model take more memory than its weights. So every batch runs the model's own
+`forward`, and pauses at each block until the others have got there. The first pass has counted
+each weight's products, and after the last of them its Hessian is handed on and freed. Where the
+blocks begin therefore decides only how much memory is used, and never the result.
+"""
+
+import contextlib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from fp8_fx.accuracy.lockstep import Enter, in_lockstep
+from fp8_fx.accuracy.observer import Observation, Observer
+from fp8_fx.accuracy.running import Batch, aside, device_for, twin_of
+from fp8_fx.accuracy.statistics import Inputs, is_as_stored, tokens_of
+from fp8_fx.compat.tensors import version
+from fp8_fx.model.catalog import Catalog, Place
+
+
+class _Siblings:
+    """Weights that meet the same inputs, and the sums that they share."""
+
+    def __init__(self, places: list[Place], inputs: Inputs, block: int) -> None:
+        self.places, self.inputs, self.block = places, inputs, block
+        self.products_left = len(inputs.sources)
+        self.hessians: dict[int, Tensor] = {}  # by expert
+
+    def add(self, expert: int, rows: Tensor) -> None:
+        moments, device = self.inputs.matrices[expert], device_for(rows)
+        rows = rows.to(device).float()
+        if self.inputs.through_bias:  # The bias takes back the error of the mean.
+            rows = rows - moments.mean.to(device)
+        rows = rows / (moments.amax or 1)  # so that no sum overflows
+        if expert not in self.hessians:
+            self.hessians[expert] = rows.new_zeros(rows.shape[1], rows.shape[1])
+        self.hessians[expert] = self.hessians[expert].to(device).addmm_(rows.T, rows)
+
+
+def _block_of(layer: str) -> str:
+    """The innermost numbered module around a layer, or else the layer itself."""
+    numbered = re.match(r"(.*\.)?\d+(?=\.|$)", layer)
+    return numbered[0] if numbered else layer
+
+
+def _group_siblings(catalog: Catalog, seen: Mapping[Place, Inputs]) -> dict[Place, _Siblings]:
+    """By the first of each group."""
+    groups = defaultdict(list)
+    for place, inputs in seen.items():
+        stacked = catalog.tensor_at(place).ndim > 2  # Two stacks may share an input out unalike.
+        groups[place if stacked else (inputs.through_bias, *inputs.sources)].append(place)
+    blocks: dict[str, int] = {}
+    found = {}
+    for places in groups.values():
+        block = blocks.setdefault(_block_of(places[0].layer), len(blocks))
+        found[places[0]] = _Siblings(places, seen[places[0]], block)
+    return found
+
+
+def gather_hessians(
+    model: nn.Module,
+    batches: Sequence[Batch],
+    seen: Mapping[Place, Inputs],
+    use: Callable[[Place, Mapping[int, Tensor]], None],
+) -> None:
+    """Call `use` once for each weight of `seen`, with its Hessians by expert.
+
+    `model` has run these batches before, and `seen` is in the order of its modules.
+    """
+    catalog = Catalog({"": model})
+    pending = _group_siblings(catalog, seen)
+    # Batches take turns, so what a model stores during `forward` must not be shared between them.
+    constants = [each for each in model.buffers() if not version(each)]
+
+    def run(twin: nn.Module, observer: Observer, batch: Batch, enter: Enter) -> None:
+        def note(product: Observation) -> Tensor:
+            siblings = pending.get(product.selected.users[0])
+            if siblings is not None and is_as_stored(catalog, product):
+                enter(siblings.block)
+                for expert, rows in tokens_of(product, batch).items():
+                    if expert in siblings.inputs.matrices:
+                        siblings.add(expert, rows)
+                siblings.products_left -= 1
+            return product.exact
+
+        with observer.calling(note):
+            batch.run(twin)
+
+    def hand_on(first: Place) -> None:
+        siblings = pending.pop(first)
+        for place in siblings.places:
+            use(place, siblings.hessians)
+        siblings.hessians.clear()  # A paused batch may still refer to them.
+
+    runs = [
+        functools.partial(run, twin_of(model, None, constants), Observer(catalog, True), batch)
+        for batch in batches
+    ]
+    with aside(model), contextlib.closing(in_lockstep(runs)) as blocks:
+        for _ in blocks:
+            for first, siblings in list(pending.items()):
+                if siblings.products_left <= 0:
+                    hand_on(first)
+                for expert, hessian in siblings.hessians.items():  # Its block will run again.
+                    siblings.hessians[expert] = hessian.cpu()
+            if not pending:
+                break
+    for first in list(pending):  # A model that draws random numbers may have gone another way.
+        hand_on(first)

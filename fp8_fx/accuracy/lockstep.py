@@ -1,0 +1,85 @@
+"""Run several calls stage by stage: all finish one stage before any goes on to another.
+
+A model's `forward` cannot be suspended, so each call gets a thread. Only one runs at a time, in a
+fixed order, so results repeat and nothing needs a lock.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+Enter = Callable[[int], None]  # returns when it is the turn of that stage
+
+
+class _Abandoned(BaseException):
+    """Unwinds a call whose rest is not needed. A model's own handlers let it pass."""
+
+
+class _Call:
+    def __init__(self, pool: ThreadPoolExecutor, function: Callable[[Enter], Any]) -> None:
+        self.stage: int | None = -1  # the one that it is in or waits for; None when it has ended
+        self.permits: SimpleQueue[bool] = SimpleQueue()
+        self.stops: SimpleQueue[int | None] = SimpleQueue()
+        self.pool, self.function = pool, function
+        self.future: Future[None] | None = None
+
+    def advance(self) -> None:
+        """Let it run until it enters another stage, or ends."""
+        if self.future is None:
+            self.future = self.pool.submit(self._run, _modes_of_this_thread())
+        else:
+            self.permits.put(True)
+        self.stage = self.stops.get()
+        if self.stage is None:
+            self.future.result()  # Raises what the call raised.
+
+    def _run(self, modes: Sequence[Any]) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode)
+                self.function(self._enter)
+        finally:
+            self.stops.put(None)
+
+    def _enter(self, stage: int) -> None:
+        if stage != self.stage or not self.permits.empty():
+            self.stops.put(stage)
+            if not self.permits.get():
+                raise _Abandoned
+
+
+def _modes_of_this_thread() -> list[Any]:
+    """PyTorch keeps these for each thread, and a new one starts with the defaults."""
+    return [
+        torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad(),
+        torch.get_default_device(),
+        torch.cuda.device(torch.cuda.current_device() if torch.cuda.is_initialized() else -1),
+        *(
+            torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False)
+            for kind in ("cpu", "cuda")
+            if torch.is_autocast_enabled(kind)
+        ),
+    ]
+
+
+def in_lockstep(functions: Sequence[Callable[[Enter], Any]]) -> Iterator[None]:
+    """Yield after each stage. Of those that calls wait for, the lowest is next.
+
+    Closing the generator abandons the calls, and waits for their threads to end.
+    """
+    with ThreadPoolExecutor(len(functions)) as pool:
+        calls = [_Call(pool, each) for each in functions]
+        try:
+            while stages := [each.stage for each in calls if each.stage is not None]:
+                lowest = min(stages)
+                for call in [each for each in calls if each.stage == lowest]:
+                    call.advance()
+                yield
+        finally:
+            for call in calls:
+                call.permits.put(False)

@@ -1,0 +1,53 @@
+"""Choose each scale among its format's candidates, for the least error in the layer's output."""
+
+import torch
+from torch import Tensor
+
+from fp8_fx.formats.format import Format, Quantized, as_bytes, inverse_of
+from fp8_fx.weights.packing import allocate, write
+
+_SLICE = 2**18  # elements, which keeps a CPU's temporaries in its cache
+_GPU_SLICE = 2**24
+
+
+def search_width(format: Format) -> int:
+    """How many neighbouring inputs are weighed together. Long blocks would need too many sums."""
+    return format.block_size if format.is_microscaled else 1
+
+
+def search_scales(values: Tensor, plain: Quantized, hessians: Tensor) -> Quantized:
+    """`hessians` are the pieces on the diagonal of XᵀX: [K / width, width, width]."""
+    format, (N, K) = plain.format, values.shape
+    elements = _SLICE if values.is_cpu else _GPU_SLICE
+    rows = -(-elements // (K * format.block_rows)) * format.block_rows
+    best = allocate(values.shape, format, values.device)
+    for start in range(0, N, rows):
+        stop = min(start + rows, N)
+        part = _search(values[start:stop], plain.channels(start, stop), hessians)
+        write(best.channels(start, stop), part)
+    return best
+
+
+def _search(values: Tensor, plain: Quantized, hessians: Tensor) -> Quantized:
+    format, candidates = plain.format, plain.format.scale_candidates(plain)
+    if len(candidates) == 1:
+        return plain
+    costs = []
+    for candidate in candidates:
+        scales = candidate.value_scales()
+        error = format.code.nearest(values * inverse_of(scales)).mul_(scales).sub_(values)
+        error.div_(plain.scale)  # Squares of a very small weight's errors would underflow.
+        costs.append(format.reduce_blocks(_weighed(error, hessians), torch.sum))
+    choice = torch.stack(costs, -1).argmin(-1, keepdim=True)
+    finest = "block_scales" if format.block_scale else "scale"
+    options = torch.stack([as_bytes(each.tensors[finest]) for each in candidates], -1)
+    best = format.wrap(**candidates[0].tensors | {finest: options.gather(-1, choice)[..., 0]})
+    return best.with_codes(format.code.nearest(values * inverse_of(best.value_scales())))
+
+
+def _weighed(error: Tensor, hessians: Tensor) -> Tensor:
+    """Terms that add up to `e H eᵀ` in each group."""
+    if hessians.shape[-1] == 1:
+        return error.square_().mul_(hessians.flatten())
+    groups = error.unflatten(1, (len(hessians), -1)).transpose(0, 1)
+    return error.mul_((groups @ hessians).transpose(0, 1).flatten(1))

@@ -1,0 +1,92 @@
+"""One pass over the calibration batches, for a few numbers about each input channel."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_fx.accuracy.observer import Observation, Observer
+from fp8_fx.accuracy.running import Batch, aside, device_for
+from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed
+
+
+class Moments:
+    """Running sums over the tokens that met one matrix. They stay on the CPU."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.amax = 0.0
+        self.sums: Any = 0  # [K]
+        self.products: Any = 0  # [K / width, width, width]: within groups of neighbouring inputs
+
+    def add(self, rows: Tensor, width: int) -> None:
+        self.count += len(rows)
+        self.amax = max(self.amax, float(rows.abs().amax().nan_to_num(torch.inf, torch.inf)))
+        rows = rows.to(device_for(rows)).double()
+        groups = rows.unflatten(1, (-1, width)).transpose(0, 1)
+        products = groups.square().sum(1, keepdim=True) if width == 1 else groups.mT @ groups
+        self.sums += rows.sum(0).cpu()
+        self.products += products.cpu()
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.sums / self.count).float()
+
+    def local_hessians(self, centered: bool) -> Tensor:
+        """The groups' pieces of XᵀX, scaled to at most one. `centered` takes out the mean."""
+        sums = self.sums.view(len(self.products), -1, 1)
+        hessians = self.products - sums * sums.mT / self.count if centered else self.products
+        return (hessians / hessians.amax().clamp(min=torch.finfo().tiny)).float()
+
+
+@dataclass(eq=False)
+class Inputs:
+    """What met one weight."""
+
+    # By expert. A weight that is no stack has only number 0.
+    matrices: dict[int, Moments] = field(default_factory=lambda: defaultdict(Moments))
+    sources: list[int] = field(default_factory=list)  # of each product. Siblings have the same.
+    through_bias: bool = True  # Every product used the whole weight and its module's bias.
+
+
+def is_as_stored(catalog: Catalog, product: Observation) -> bool:
+    """A tied decoder reads the weight the other way, and meets it with other channels."""
+    return product.transposed == is_transposed(catalog.modules[product.selected.users[0].path])
+
+
+def tokens_of(product: Observation, batch: Batch) -> dict[int, Tensor]:
+    """The rows that met each matrix that any did."""
+    stacked = product.selected.weight.ndim > 2
+    found = product.tokens_by_expert() if stacked else {0: batch.tokens(product.x)}
+    return {expert: rows for expert, rows in found.items() if len(rows)}
+
+
+def observe(
+    model: nn.Module, batches: Iterable[Batch], widths: Mapping[Place, int]
+) -> dict[Place, Inputs]:
+    """Run the unquantized model. `widths` names the weights to observe, by their first users."""
+    catalog = Catalog({"": model})
+    observer = Observer(catalog, offload=True)
+    seen: dict[Place, Inputs] = defaultdict(Inputs)
+
+    def note(product: Observation) -> Tensor:
+        first, *others = product.selected.users
+        if first not in widths or not is_as_stored(catalog, product):
+            return product.exact
+        inputs, module = seen[first], catalog.modules[first.path]
+        biased = is_linear(module) and product.bias is getattr(module, "bias", False)
+        inputs.through_bias &= biased and product.whole and not others
+        inputs.sources.append(product.source)
+        for expert, rows in tokens_of(product, batch).items():
+            inputs.matrices[expert].add(rows, widths[first])
+            if inputs.matrices[expert].amax == torch.inf:
+                raise ValueError(f"Calibration gave {first.layer!r} an input that is not finite.")
+        return product.exact
+
+    for batch in batches:
+        with aside(model), observer.calling(note):
+            batch.run(model)
+    return dict(seen)
