@@ -26,7 +26,7 @@ from fp8_fx.accuracy.statistics import Inputs, observe
 from fp8_fx.compat.sharding import is_sharded, local
 from fp8_fx.formats.format import Quantized, as_bytes, scale_for
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import Catalog, Place, is_transposed
+from fp8_fx.model.catalog import Catalog, Place, expert_weights, is_transposed
 from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion
 from fp8_fx.weights.packing import prepare, quantize_weight, write
 from fp8_fx.weights.tensor import FP8Weight
@@ -101,7 +101,7 @@ class _Calibration:
         """Those of `seen` that can be calibrated, in the model's order. It notes the others."""
 
         def skip(place: Place, fate: str) -> None:
-            self.notes[f"fp8_fx cannot calibrate layers that {fate}"].append(repr(place.layer))
+            self._note(f"cannot calibrate layers that {fate}", place)
 
         for place, weight in self.catalog.linears():
             if isinstance(local(weight), FP8Weight):
@@ -112,13 +112,17 @@ class _Calibration:
             if is_sharded(weight):
                 skip(place, "are sharded, and get plain scales")
                 continue
+            module = self.catalog.modules[place.path]
+            if weight.ndim == 2 and expert_weights(module).get(place.attribute):
+                skip(place, "give each expert a range of their inputs, and get plain scales")
+                continue
             if weight.ndim > 2 or "experts" in place.layer.split("."):
                 matrices = inputs.matrices.items()
                 inputs.matrices = {i: each for i, each in matrices if each.count >= _FEWEST_TOKENS}
                 starved[place.layer] = weight.shape[:-2].numel() - len(inputs.matrices)
             elif not inputs.matrices:
                 skip(place, "no batch reached, and get plain scales")
-            if self.gptq and getattr(self.catalog.modules[place.path], "bias", None) is None:
+            if self.gptq and getattr(module, "bias", None) is None:
                 inputs.through_bias = False
             if inputs.matrices:
                 usable[place] = inputs
@@ -132,7 +136,8 @@ class _Calibration:
 
     def _fit(self, place: Place, inputs: Inputs, hessians: Mapping[int, Tensor]) -> None:
         setting, weight = self.settings[place], self.catalog.tensor_at(place).detach()
-        weight = weight.mT if is_transposed(self.catalog.modules[place.path]) else weight
+        transposed = is_transposed(self.catalog.modules[place.path], place.attribute)
+        weight = weight.mT if transposed else weight
         format, device = setting.weight_format, device_for(weight)
         weight = weight.to(device)
         quantized, extras = quantize_weight(weight, format), {}
@@ -146,15 +151,16 @@ class _Calibration:
                 elif expert in hessians:
                     hessian = hessians[expert].to(device)
                     write(matrix, self._gptq(place, values, matrix, hessian, moments.count))
-                elif not self.gptq:
+                elif self.gptq:
+                    self._note("keeps plain rounding where a second run went another way", place)
+                else:
                     pieces = moments.local_hessians(inputs.through_bias).to(device)
                     write(matrix, search_scales(values, matrix, pieces))
             if inputs.through_bias:
                 error = values - matrix.dequantize()
                 extras["bias_shift"] = error.mul_(moments.mean.to(device)).sum(1)
-        amax = max(each.amax for each in inputs.matrices.values())
-        if setting.has_tensor_scale and amax > 0:
-            largest = torch.tensor([amax], dtype=torch.float32, device=device)
+        if setting.has_tensor_scale and inputs.amax > 0:
+            largest = torch.tensor([inputs.amax], dtype=torch.float32, device=device)
             extras["input_scale"] = scale_for(largest, format.largest, setting.scale_ub)
         self.files[place] = self.folder / f"{len(self.files)}.pt"
         torch.save(quantized.map(as_bytes).tensors | extras, self.files[place])
@@ -168,10 +174,12 @@ class _Calibration:
         fitted = feed_back_errors(values, scaled, hessian, tokens)
         if output_error(values, fitted, hessian) <= output_error(values, plain, hessian):
             return fitted
-        self.notes["fp8_fx keeps plain rounding where GPTQ's error was larger"].append(
-            repr(place.layer)
-        )
+        self._note("keeps plain rounding where GPTQ's error was larger", place)
         return plain
+
+    def _note(self, what: str, place: Place) -> None:
+        if repr(place.layer) not in (names := self.notes[f"fp8_fx {what}"]):
+            names.append(repr(place.layer))
 
 
 @torch.no_grad()

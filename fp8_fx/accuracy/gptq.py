@@ -20,12 +20,10 @@ def feed_back_errors(values: Tensor, scaled: Quantized, hessian: Tensor, tokens:
     """New codes for the scales of `scaled`. `hessian` is XᵀX, summed over so many `tokens`."""
     format, K = scaled.format, values.shape[1]
     hessian = format.unrotated(format.unrotated(hessian).mT)
-    order = hessian.diagonal().argsort(
-        stable=True
-    )  # The inputs that matter most are rounded first.
-    feedback = _feedback(hessian[order[:, None], order], tokens)
+    order = hessian.diagonal().argsort(stable=True)  # The strongest inputs are rounded first.
+    feedback = _feedback(hessian.mT[order].gather(1, order.expand(K, K)), tokens)
     columns = format.unrotated(values).mT[order].contiguous()
-    scales = scaled.value_scales().expand_as(values).mT
+    scales = scaled.value_scales().mT.contiguous().expand_as(columns)
     targets, codes = columns.clone(), torch.empty_like(columns)
     for stop in range(K, 0, -_PANEL):
         start = max(stop - _PANEL, 0)

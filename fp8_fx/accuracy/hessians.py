@@ -21,6 +21,8 @@ from fp8_fx.accuracy.statistics import Inputs, is_as_stored, tokens_of
 from fp8_fx.compat.tensors import version
 from fp8_fx.model.catalog import Catalog, Place
 
+_BAND = 256  # rows of a Hessian that one product adds to
+
 
 class _Siblings:
     """Weights that meet the same inputs, and the sums that they share."""
@@ -38,7 +40,19 @@ class _Siblings:
         rows = rows / (moments.amax or 1)  # so that no sum overflows
         if expert not in self.hessians:
             self.hessians[expert] = rows.new_zeros(rows.shape[1], rows.shape[1])
-        self.hessians[expert] = self.hessians[expert].to(device).addmm_(rows.T, rows)
+        hessian = self.hessians[expert] = self.hessians[expert].to(device)
+        for start in range(0, len(hessian), _BAND):  # It is symmetric, so half the work will do.
+            stop = start + _BAND
+            hessian[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
+
+    def finish(self) -> dict[int, Tensor]:
+        """The whole Hessians, which it then forgets. A paused batch may still refer to `self`."""
+        hessians, self.hessians = self.hessians, {}
+        for hessian in hessians.values():
+            for start in range(_BAND, len(hessian), _BAND):
+                band = slice(start, start + _BAND)
+                hessian[:start, band] = hessian[band, :start].T
+        return hessians
 
 
 def _block_of(layer: str) -> str:
@@ -92,9 +106,9 @@ def gather_hessians(
 
     def hand_on(first: Place) -> None:
         siblings = pending.pop(first)
+        hessians = siblings.finish()
         for place in siblings.places:
-            use(place, siblings.hessians)
-        siblings.hessians.clear()  # A paused batch may still refer to them.
+            use(place, hessians)
 
     runs = [
         functools.partial(run, twin_of(model, None, constants), Observer(catalog, True), batch)

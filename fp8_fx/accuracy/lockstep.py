@@ -55,9 +55,10 @@ class _Call:
 
 def _modes_of_this_thread() -> list[Any]:
     """PyTorch keeps these for each thread, and a new one starts with the defaults."""
+    device = torch.get_default_device()
     return [
         torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad(),
-        torch.get_default_device(),
+        contextlib.nullcontext() if device.type == "cpu" else device,
         torch.cuda.device(torch.cuda.current_device() if torch.cuda.is_initialized() else -1),
         *(
             torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False)

@@ -49,12 +49,14 @@ class Inputs:
     # By expert. A weight that is no stack has only number 0.
     matrices: dict[int, Moments] = field(default_factory=lambda: defaultdict(Moments))
     sources: list[int] = field(default_factory=list)  # of each product. Siblings have the same.
+    amax: float = 0.0  # over all its matrices, which share a static input scale
     through_bias: bool = True  # Every product used the whole weight and its module's bias.
 
 
 def is_as_stored(catalog: Catalog, product: Observation) -> bool:
     """A tied decoder reads the weight the other way, and meets it with other channels."""
-    return product.transposed == is_transposed(catalog.modules[product.selected.users[0].path])
+    place = product.selected.users[0]
+    return product.transposed == is_transposed(catalog.modules[place.path], place.attribute)
 
 
 def tokens_of(product: Observation, batch: Batch) -> dict[int, Tensor]:
@@ -82,7 +84,8 @@ def observe(
         inputs.sources.append(product.source)
         for expert, rows in tokens_of(product, batch).items():
             inputs.matrices[expert].add(rows, widths[first])
-            if inputs.matrices[expert].amax == torch.inf:
+            inputs.amax = max(inputs.amax, inputs.matrices[expert].amax)
+            if inputs.amax == torch.inf:
                 raise ValueError(f"Calibration gave {first.layer!r} an input that is not finite.")
         return product.exact
 

@@ -11,7 +11,7 @@ import glob
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +21,11 @@ from fp8_fx.accuracy.budget import Option, choose
 from fp8_fx.accuracy.observer import Observation, Observer, Selected
 from fp8_fx.accuracy.outputs import main_output
 from fp8_fx.accuracy.running import Batch, aside, each_batch, twin_of
+from fp8_fx.accuracy.statistics import is_as_stored
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import ATTACHED, Catalog, Place, is_transposed
 from fp8_fx.weights.convert import obstacle, plan_conversion
-from fp8_fx.weights.packing import oriented
+from fp8_fx.weights.packing import misfit, oriented
 
 _MIXED = ("nvfp4", "rowwise")  # what a budget chooses among, besides None
 _Trials = Callable[[Selected], Sequence[Setting]]  # the settings in which to score a weight
@@ -50,7 +51,9 @@ def fit_budget(model: nn.Module, batches: Iterable[Any], bits: float) -> dict[st
     if isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
         raise ValueError(f"bits is the mean size of a weight, such as 6, not {bits!r}.")
     recipe = _configured_recipe(model)
-    catalog = Catalog({"": twin_of(model, recipe)})
+    # The configured recipe says only which layers to leave alone. Any other fits `rowwise`.
+    selection = {key: _scheme_of(value) and "rowwise" for key, value in recipe.items()}
+    catalog = Catalog({"": twin_of(model, selection)})
     sizes = {place: _sizes(catalog, place) for place in plan_conversion(catalog)}
     counts = {place: catalog.tensor_at(place).numel() for place in sizes}
     if not sizes:
@@ -91,6 +94,10 @@ def _configured_recipe(model: nn.Module) -> dict[str, Any]:
     return {"*": Setting().scheme} | ({} if name else copy.deepcopy(entries))
 
 
+def _scheme_of(entry: Any) -> str | None:
+    return entry.get("scheme", Setting().scheme) if isinstance(entry, Mapping) else entry
+
+
 def _entries(catalog: Catalog, first: Place, scheme: str | None) -> dict[str, str | None]:
     return {glob.escape(each.layer): scheme for each in catalog.users(catalog.tensor_at(first))}
 
@@ -98,7 +105,7 @@ def _entries(catalog: Catalog, first: Place, scheme: str | None) -> dict[str, st
 def _sizes(catalog: Catalog, place: Place) -> dict[str | None, int]:
     """A weight's bits, scales included, in each scheme that can hold it."""
     weight = catalog.tensor_at(place)
-    shape = oriented(weight.shape, is_transposed(catalog.modules[place.path]))
+    shape = oriented(weight.shape, is_transposed(catalog.modules[place.path], place.attribute))
     sizes: dict[str | None, int] = {None: 8 * weight.numel() * weight.itemsize}
     for setting in map(Setting, _MIXED):
         if not obstacle(catalog, place, setting):
@@ -107,7 +114,7 @@ def _sizes(catalog: Catalog, place: Place) -> dict[str | None, int]:
 
 
 def _launches(places: Sequence[Place], readers: Iterable[set[Place]]) -> list[list[Place]]:
-    """Group the weights that read the same input, since only one scheme lets them share a launch."""
+    """Group the weights that read the same input. They share a launch only in one scheme."""
     groups = {place: {place} for place in places}
     for siblings in readers:
         joined = set[Place]().union(*(groups[each] for each in siblings))
@@ -123,7 +130,7 @@ def _rank(catalog: Catalog, batches: Iterable[Any], trials: _Trials) -> _Ranking
     observer, generator = Observer(catalog), torch.Generator().manual_seed(0)
     for batch in each_batch(batches, "Ranking layers"):
         with aside(model, grad=True):
-            _score_batch(model, observer, batch, generator, trials, ranking)
+            _score_batch(catalog, observer, batch, generator, trials, ranking)
     if not ranking.harms:
         raise ValueError("No layer that can be quantized has a gradient from the model's output.")
     ranked = {first for first, _ in ranking.harms}
@@ -143,7 +150,7 @@ def _rank(catalog: Catalog, batches: Iterable[Any], trials: _Trials) -> _Ranking
 
 
 def _score_batch(
-    model: nn.Module,
+    catalog: Catalog,
     observer: Observer,
     batch: Batch,
     generator: torch.Generator,
@@ -156,16 +163,19 @@ def _score_batch(
         """Times zero, so that only the gradient sees it: as `vᵀ J d` for each token."""
         result, first = product.exact, product.selected.users[0]
         for setting in trials(product.selected):
+            if misfit(setting, product.x.shape[-1]):  # A tied decoder reads other channels.
+                continue
             with torch.no_grad():
                 error = product.quantized(setting) - product.exact
             dial = error.new_zeros((*error.shape[:-1], 1), requires_grad=True)
             dials[dial] = first, setting.scheme
-            ranking.readers[product.source].add(first)
+            if is_as_stored(catalog, product):
+                ranking.readers[product.source].add(first)
             result = result + dial * error
         return result
 
     with observer.calling(add_error):
-        result = batch.run(model)
+        result = batch.run(catalog.modules[""])
     output = main_output(result)
     if output is None or not output.values.requires_grad or not dials:
         return

@@ -32,8 +32,19 @@ class Element:
     nearest: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
 
 
+def nearest_float(values: Tensor, mantissa_bits: int, tiny: float, largest: float) -> Tensor:
+    """Round fp32 numbers to a small float type, whose smallest normal number is `tiny`.
+
+    It is several times faster than making codes and reading them, which a search cannot afford.
+    """
+    values = values.clamp(-largest, largest)
+    power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent
+    step = power_of_two.clamp_(min=tiny).mul_(2.0**-mantissa_bits)
+    return values.div_(step).round_().mul_(step)
+
+
 def _nearest_e4m3(values: Tensor) -> Tensor:
-    return values.clamp(-E4M3.largest, E4M3.largest).to(E4M3.dtype).float()
+    return nearest_float(values, 3, 2.0**-6, E4M3.largest)
 
 
 E4M3: Element = Element("e4m3", torch.float8_e4m3fn, 448.0, nearest=_nearest_e4m3)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import E4M3, Element, Format, Quantized
+from fp8_fx.formats.format import E4M3, Element, Format, Quantized, nearest_float
 from fp8_fx.formats.fp8 import to_e4m3
 
 
@@ -17,11 +17,7 @@ def _from_e2m1(pairs: Tensor) -> Tensor:
 
 
 def _nearest_e2m1(values: Tensor) -> Tensor:
-    """Several times faster than packing codes and unpacking them, which a search cannot afford."""
-    values = values.clamp(-E2M1.largest, E2M1.largest)
-    power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent
-    step = power_of_two.clamp_(min=1).mul_(0.5)
-    return values.div_(step).round_().mul_(step)
+    return nearest_float(values, 1, 1.0, E2M1.largest)
 
 
 def _pack_e2m1(values: Tensor) -> Tensor:
