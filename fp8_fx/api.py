@@ -10,6 +10,8 @@ from fp8_fx.accuracy import explanation, suggestion
 from fp8_fx.accuracy.calibration import calibrated
 from fp8_fx.accuracy.running import Batch
 from fp8_fx.compat.dynamo import register_backend
+from fp8_fx.integrations.containers import denoisers
+from fp8_fx.integrations.methods import adapt
 from fp8_fx.model import catalog
 from fp8_fx.model.records import forget
 from fp8_fx.reporting.gathering import gather
@@ -41,13 +43,19 @@ def quantize_(
     """
     if method not in (None, "gptq"):
         raise ValueError(f"method is 'gptq', or None for the default, not {method!r}.")
-    if calibration is not None:
+    if method is not None and calibration is None:
+        raise ValueError("method='gptq' needs typical inputs. Pass calibration=batches.")
+    if not isinstance(model, nn.Module):
+        if calibration is not None:
+            raise TypeError("Calibration takes a pipeline's denoiser, and that module's inputs.")
+        for denoiser in denoisers(model):
+            quantize_(denoiser, recipe)
+        return model
+    if calibration is None:
+        _convert(model, recipe, None)
+    else:
         with calibrated(model, recipe, calibration, gptq=method == "gptq") as quantizer:
             _convert(model, recipe, quantizer)
-    elif method is not None:
-        raise ValueError("method='gptq' needs typical inputs. Pass calibration=batches.")
-    else:
-        _convert(model, recipe, None)
     warn_of_leftovers(catalog.Catalog({"": model}))
     return model
 
@@ -60,6 +68,7 @@ def _convert(
     forget(model)
     with torch.inference_mode(False):  # Inference tensors could not be saved for backward.
         quantize_in_place(catalog.Catalog({"": model}), quantizer)
+    adapt(model)
 
 
 def refresh(model: nn.Module) -> None:
