@@ -12,8 +12,7 @@ from torch import Tensor
 from fp8_fx.formats.format import Quantized, inverse_of
 
 _PANEL = 64  # columns whose errors reach the remaining ones in one matrix product
-_DAMPING = 0.01
-REL, FLOOR = 0.25, 0.01
+_DAMPING = 0.01  # of the mean of the Hessian's diagonal
 
 
 def feed_back_errors(values: Tensor, scaled: Quantized, hessian: Tensor, tokens: int) -> Quantized:
@@ -41,8 +40,9 @@ def feed_back_errors(values: Tensor, scaled: Quantized, hessian: Tensor, tokens:
 def _feedback(hessian: Tensor, tokens: int) -> Tensor:
     """L, with each column divided by its diagonal element. This overwrites `hessian`."""
     diagonal = hessian.diagonal()
-    floor = (FLOOR * diagonal.mean()).clamp(min=1e-30)
-    diagonal.mul_(1 + _DAMPING + REL * len(hessian) / tokens).add_(floor)
+    damping = (_DAMPING * diagonal.mean()).clamp(min=1e-30)
+    # The fewer the tokens for each input, the more of their correlations are chance.
+    diagonal.mul_(1 + len(hessian) / tokens).add_(damping)
     factor, _ = torch.linalg.cholesky_ex(hessian)  # The caller checks what comes of it.
     return factor.div_(factor.diagonal().clone())
 
