@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fp8_fx.formats.blockwise import BLOCKWISE_INPUT, BLOCKWISE_WEIGHT
+from fp8_fx.formats.format import E4M3, inverse_of
 from fp8_fx.formats.fp8 import ROWWISE
 from fp8_fx.formats.int8 import INT8, ROTATED_INT8
 from fp8_fx.formats.mx import E8M0, MXFP8
@@ -57,3 +58,25 @@ def test_mx_scales_are_the_smallest_powers_of_two_that_do_not_saturate():
     every = torch.arange(256, dtype=torch.uint8)
     expected = every.view(torch.float8_e8m0fnu).float()
     torch.testing.assert_close(E8M0.decode(every), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("format", [ROWWISE, NVFP4, MXFP8, BLOCKWISE_WEIGHT])
+def test_the_fast_rounding_of_a_search_gives_the_formats_codes(format):
+    values = torch.randn(130, 256) * torch.randn(130, 256).mul(2).exp()
+    plain = format.quantize(values)
+    codes = format.code.nearest(values * inverse_of(plain.value_scales()))
+    assert torch.equal(plain.with_codes(codes).dequantize(), plain.dequantize())
+
+
+@pytest.mark.parametrize("code", [E4M3, E2M1])
+def test_the_fast_rounding_takes_ties_to_even_and_saturates(code):
+    values = torch.arange(-(2**18), 2**18) / 2**10 * torch.tensor([[1], [2]])
+    stored = code.encode(values.clamp(-code.largest, code.largest)).to(code.dtype)
+    assert torch.equal(code.nearest(values), code.decode(stored))
+
+
+@pytest.mark.parametrize("format", dict.fromkeys(each.weights for each in SCHEMES.values()))
+def test_a_range_of_inputs_has_the_same_values(format):
+    quantized = format.quantize(torch.randn(130, 512))
+    assert torch.equal(quantized.inputs(256, 512).dequantize(), quantized.dequantize()[:, 256:])
+    assert (quantized.inputs(8, 24) is None) == (format.block_size > 0 or format == ROTATED_INT8)

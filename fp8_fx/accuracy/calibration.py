@@ -5,6 +5,7 @@ the model does not change until all the work is done.
 """
 
 import contextlib
+import io
 import signal
 import tempfile
 import threading
@@ -18,17 +19,17 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fp8_fx.accuracy.gptq import feed_back_errors, output_error
+from fp8_fx.accuracy.fitting import can_share_out, fit_weight
 from fp8_fx.accuracy.hessians import gather_hessians
 from fp8_fx.accuracy.running import device_for, duplicate, each_batch, twin_of
-from fp8_fx.accuracy.search import search_scales, search_width
+from fp8_fx.accuracy.search import search_width
 from fp8_fx.accuracy.statistics import Inputs, observe
 from fp8_fx.compat.sharding import is_sharded, local
-from fp8_fx.formats.format import Quantized, as_bytes, scale_for
+from fp8_fx.formats.format import as_bytes, scale_for
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import Catalog, Place, expert_weights, is_transposed
+from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion
-from fp8_fx.weights.packing import prepare, quantize_weight, write
+from fp8_fx.weights.packing import oriented, prepare, quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
 
 _FEWEST_TOKENS = 32  # that an expert is calibrated from
@@ -86,7 +87,7 @@ class _Calibration:
         seen = self._usable(observe(self.twin, batches(), widths))
         with tqdm(desc="Quantizing", total=len(seen), leave=False, unit="layer") as progress:
 
-            def fit(place: Place, hessians: Mapping[int, Tensor]) -> None:
+            def fit(place: Place, hessians: Mapping[int, Tensor] | None) -> None:
                 self._fit(place, seen[place], hessians)
                 progress.update()
 
@@ -94,7 +95,7 @@ class _Calibration:
                 gather_hessians(self.twin, kept, seen, fit)
             else:
                 for place in seen:
-                    fit(place, {})
+                    fit(place, None)
         return self.files, [f"{note}: {', '.join(names)}." for note, names in self.notes.items()]
 
     def _usable(self, seen: Mapping[Place, Inputs]) -> dict[Place, Inputs]:
@@ -107,22 +108,23 @@ class _Calibration:
             if isinstance(local(weight), FP8Weight):
                 skip(place, "are quantized already, and stay as they are")
         usable, starved = {}, {}
-        for place in self.settings:
+        for place, setting in self.settings.items():
             weight, inputs = self.catalog.tensor_at(place), seen.get(place, Inputs())
+            shape = oriented(weight.shape, inputs.transposed)
             if is_sharded(weight):
                 skip(place, "are sharded, and get plain scales")
                 continue
-            module = self.catalog.modules[place.path]
-            if weight.ndim == 2 and expert_weights(module).get(place.attribute):
-                skip(place, "give each expert a range of their inputs, and get plain scales")
+            if not can_share_out(shape, setting.weight_format, inputs):
+                skip(place, "have a block or a rotation across two experts, and get plain scales")
                 continue
-            if weight.ndim > 2 or "experts" in place.layer.split("."):
+            if weight.ndim > 2 or inputs.experts > 1 or "experts" in place.layer.split("."):
                 matrices = inputs.matrices.items()
                 inputs.matrices = {i: each for i, each in matrices if each.count >= _FEWEST_TOKENS}
-                starved[place.layer] = weight.shape[:-2].numel() - len(inputs.matrices)
+                count = len(weight) if weight.ndim > 2 else inputs.experts
+                starved[place.layer] = count - len(inputs.matrices)
             elif not inputs.matrices:
                 skip(place, "no batch reached, and get plain scales")
-            if self.gptq and getattr(module, "bias", None) is None:
+            if self.gptq and getattr(self.catalog.modules[place.path], "bias", None) is None:
                 inputs.through_bias = False
             if inputs.matrices:
                 usable[place] = inputs
@@ -134,48 +136,27 @@ class _Calibration:
             self.notes[note] = [f"{count} in {name!r}" for name, count in starved.items() if count]
         return usable
 
-    def _fit(self, place: Place, inputs: Inputs, hessians: Mapping[int, Tensor]) -> None:
+    def _fit(self, place: Place, inputs: Inputs, hessians: Mapping[int, Tensor] | None) -> None:
         setting, weight = self.settings[place], self.catalog.tensor_at(place).detach()
-        transposed = is_transposed(self.catalog.modules[place.path], place.attribute)
-        weight = weight.mT if transposed else weight
         format, device = setting.weight_format, device_for(weight)
-        weight = weight.to(device)
-        quantized, extras = quantize_weight(weight, format), {}
-        for expert, moments in inputs.matrices.items():
-            stacked = weight.ndim > 2
-            values = (weight[expert] if stacked else weight).float().contiguous()
-            matrix = quantized.expert(expert) if stacked else quantized
-            with torch.autocast(device.type, enabled=False):
-                if not values.isfinite().all():
-                    pass  # Plain rounding keeps the damage visible, and within its rows.
-                elif expert in hessians:
-                    hessian = hessians[expert].to(device)
-                    write(matrix, self._gptq(place, values, matrix, hessian, moments.count))
-                elif self.gptq:
-                    self._note("keeps plain rounding where a second run went another way", place)
-                else:
-                    pieces = moments.local_hessians(inputs.through_bias).to(device)
-                    write(matrix, search_scales(values, matrix, pieces))
-            if inputs.through_bias:
-                error = values - matrix.dequantize()
-                extras["bias_shift"] = error.mul_(moments.mean.to(device)).sum(1)
+        weight = (weight.mT if inputs.transposed else weight).to(device)
+        with torch.autocast(device.type, enabled=False):
+            quantized, fell_back = fit_weight(weight, format, inputs, hessians)
+        if fell_back:
+            self._note("keeps plain rounding where GPTQ's error was larger", place)
+        if hessians is not None and hessians.keys() < inputs.matrices.keys():
+            self._note("keeps plain rounding where GPTQ's second run went another way", place)
+        tensors = quantized.map(as_bytes).tensors
+        if inputs.through_bias:
+            error = quantized.dequantize().neg_().add_(weight)
+            tensors["bias_shift"] = error.mul_(inputs.matrices[0].mean.to(device)).sum(1)
         if setting.has_tensor_scale and inputs.amax > 0:
             largest = torch.tensor([inputs.amax], dtype=torch.float32, device=device)
-            extras["input_scale"] = scale_for(largest, format.largest, setting.scale_ub)
+            tensors["input_scale"] = scale_for(largest, format.largest, setting.scale_ub)
+        # On a full disk, `torch.save` would raise an error that does not say so.
+        torch.save(tensors, buffer := io.BytesIO())
         self.files[place] = self.folder / f"{len(self.files)}.pt"
-        torch.save(quantized.map(as_bytes).tensors | extras, self.files[place])
-
-    def _gptq(
-        self, place: Place, values: Tensor, plain: Quantized, hessian: Tensor, tokens: int
-    ) -> Quantized:
-        width = search_width(plain.format)
-        groups = hessian.unflatten(0, (-1, width)).unflatten(2, (-1, width))
-        scaled = search_scales(values, plain, groups.diagonal(0, 0, 2).permute(2, 0, 1))
-        fitted = feed_back_errors(values, scaled, hessian, tokens)
-        if output_error(values, fitted, hessian) <= output_error(values, plain, hessian):
-            return fitted
-        self._note("keeps plain rounding where GPTQ's error was larger", place)
-        return plain
+        self.files[place].write_bytes(buffer.getbuffer())
 
     def _note(self, what: str, place: Place) -> None:
         if repr(place.layer) not in (names := self.notes[f"fp8_fx {what}"]):

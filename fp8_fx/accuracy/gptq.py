@@ -48,6 +48,7 @@ def _feedback(hessian: Tensor, tokens: int) -> Tensor:
 
 
 def output_error(values: Tensor, quantized: Quantized, hessian: Tensor) -> float:
-    """The squared error of the layer's output on the calibration data, up to a constant factor."""
-    error = (quantized.dequantize() - values) / values.abs().amax().clamp(min=torch.finfo().tiny)
-    return float((error @ hessian).mul_(error).sum(dtype=torch.float64))
+    """The squared error of the layer's output on the tokens of `hessian`."""
+    unit = max(float(values.abs().amax()), torch.finfo().tiny)  # so that no square underflows
+    error = (quantized.dequantize() - values) / unit
+    return float((error @ hessian).mul_(error).sum(dtype=torch.float64)) * unit**2

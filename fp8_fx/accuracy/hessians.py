@@ -37,7 +37,7 @@ class _Siblings:
         rows = rows.to(device).float()
         if self.inputs.through_bias:  # The bias takes back the error of the mean.
             rows = rows - moments.mean.to(device)
-        rows = rows / (moments.amax or 1)  # so that no sum overflows
+        rows = rows / (self.inputs.amax or 1)  # so that no sum overflows
         if expert not in self.hessians:
             self.hessians[expert] = rows.new_zeros(rows.shape[1], rows.shape[1])
         hessian = self.hessians[expert] = self.hessians[expert].to(device)
@@ -61,12 +61,12 @@ def _block_of(layer: str) -> str:
     return numbered[0] if numbered else layer
 
 
-def _group_siblings(catalog: Catalog, seen: Mapping[Place, Inputs]) -> dict[Place, _Siblings]:
+def _group_siblings(seen: Mapping[Place, Inputs]) -> dict[Place, _Siblings]:
     """By the first of each group."""
     groups = defaultdict(list)
     for place, inputs in seen.items():
-        stacked = catalog.tensor_at(place).ndim > 2  # Two stacks may share an input out unalike.
-        groups[place if stacked else (inputs.through_bias, *inputs.sources)].append(place)
+        routed = inputs.experts > 1  # Two such weights may share one input out differently.
+        groups[place if routed else (inputs.through_bias, *inputs.sources)].append(place)
     blocks: dict[str, int] = {}
     found = {}
     for places in groups.values():
@@ -86,7 +86,7 @@ def gather_hessians(
     `model` has run these batches before, and `seen` is in the order of its modules.
     """
     catalog = Catalog({"": model})
-    pending = _group_siblings(catalog, seen)
+    pending = _group_siblings(seen)
     # Batches take turns, so what a model stores during `forward` must not be shared between them.
     constants = [each for each in model.buffers() if not version(each)]
 

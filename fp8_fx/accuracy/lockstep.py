@@ -73,7 +73,7 @@ def in_lockstep(functions: Sequence[Callable[[Enter], Any]]) -> Iterator[None]:
 
     Closing the generator abandons the calls, and waits for their threads to end.
     """
-    with ThreadPoolExecutor(len(functions)) as pool:
+    with ThreadPoolExecutor(len(functions), "fp8_fx") as pool:
         calls = [_Call(pool, each) for each in functions]
         try:
             while stages := [each.stage for each in calls if each.stage is not None]:

@@ -18,7 +18,7 @@ from fp8_fx.accuracy.running import device_for
 from fp8_fx.compat.tensors import operator_name, tree_map_only, version
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import Catalog, Place
+from fp8_fx.model.catalog import Catalog, Place, expert_weights
 from fp8_fx.ops import attention
 from fp8_fx.ops.products import FORMS, product_of
 from fp8_fx.weights.packing import misfit, quantize_weight
@@ -34,13 +34,15 @@ class Selected:
     weight: Tensor
     users: list[Place]
     setting: Setting
+    has_experts: bool  # It is a stack, or one matrix of which each expert uses a range of rows.
 
 
 class Observation(NamedTuple):
     selected: Selected
     x: Tensor
     source: int  # equal for products that read the same input
-    experts: Sequence[int]  # of a stack: whose matrices it multiplies by, if that is known
+    experts: Sequence[int]  # whose matrices it multiplies by, if that is known
+    expert_count: int  # of the whole weight
     ends: Tensor | None  # where each expert's tokens end
     bias: Tensor | None
     whole: bool  # It uses all of the weight.
@@ -49,7 +51,7 @@ class Observation(NamedTuple):
     quantized: Callable[[Setting], Tensor]  # computes the same product in a scheme
 
     def tokens_by_expert(self) -> dict[int, Tensor]:
-        """The rows that met each matrix of a stack."""
+        """The rows that met each expert's matrix."""
         if self.ends is not None:
             parts = self.x.tensor_split(self.ends.tolist())
         elif self.x.ndim > 2 and self.x.shape[-3] == len(self.experts):
@@ -76,7 +78,8 @@ def _select(catalog: Catalog) -> list[Selected]:
         if _is_dense(weight) and weight.dtype in FLOATS and weight.numel():
             users = catalog.users(weight)
             if setting := catalog.decide(weight, users).setting:
-                found.append(Selected(weight, users, setting))
+                routed = first.attribute in expert_weights(catalog.modules[first.path])
+                found.append(Selected(weight, users, setting, routed or weight.ndim > 2))
     return found
 
 
@@ -137,13 +140,19 @@ class Observer(TorchFunctionMode):
         if found is None or type(x) not in _ORDINARY:
             return None
         selected, stored, experts = found
-        if stored.ndim == 3 and operand.ndim == 2:  # a step of a loop over experts
-            index = int(operand.storage_offset() - stored.storage_offset()) // stored[0].numel()
-            stored, experts = stored[index], experts[index : index + 1]
-        elif (operand.shape[:-2], operand.stride(0)) != (stored.shape[:-2], stored.stride(0)):
-            experts = ()
+        offset = int(operand.storage_offset() - stored.storage_offset())
+        count = len(selected.weight) if stored.ndim == 3 else 1
         inputs = -2 if flipped else -1
         along = operand.shape[inputs], operand.stride(inputs)
+        if stored.ndim == 3 and operand.ndim == 2:  # a step of a loop over experts
+            index = offset // stored[0].numel()
+            stored, experts = stored[index], experts[index : index + 1]
+        elif stored.ndim == 2 and selected.has_experts and operand.numel():  # the same, in DBRX
+            count, experts = stored.numel() // operand.numel(), [offset // operand.numel()]
+            if along[1] == stored.stride(0):  # Its range of the rows is a range of the inputs.
+                along = len(stored), along[1]
+        elif (operand.shape[:-2], operand.stride(0)) != (stored.shape[:-2], stored.stride(0)):
+            experts = ()
         views = stored.detach(), stored.detach().mT
         matrix = next((m for m in views if (m.shape[-1], m.stride(-1)) == along), None)
         if matrix is None or misfit(selected.setting, along[0]):
@@ -167,6 +176,7 @@ class Observer(TorchFunctionMode):
             x=x,
             source=self._source(x),
             experts=experts,
+            expert_count=count,
             ends=ends,
             bias=bias,
             whole=operand.numel() == matrix.numel(),

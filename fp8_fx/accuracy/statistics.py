@@ -35,19 +35,21 @@ class Moments:
     def mean(self) -> Tensor:
         return (self.sums / self.count).float()
 
-    def local_hessians(self, centered: bool) -> Tensor:
-        """The groups' pieces of XᵀX, scaled to at most one. `centered` takes out the mean."""
+    def local_hessians(self, centered: bool, unit: float) -> Tensor:
+        """The groups' pieces of XᵀX, with X divided by `unit`, and less its mean if `centered`."""
         sums = self.sums.view(len(self.products), -1, 1)
         hessians = self.products - sums * sums.mT / self.count if centered else self.products
-        return (hessians / hessians.amax().clamp(min=torch.finfo().tiny)).float()
+        return (hessians / (unit or 1) ** 2).float()
 
 
 @dataclass(eq=False)
 class Inputs:
     """What met one weight."""
 
-    # By expert. A weight that is no stack has only number 0.
+    # By expert. An ordinary weight has only number 0.
     matrices: dict[int, Moments] = field(default_factory=lambda: defaultdict(Moments))
+    experts: int = 1  # how many it has, reached or not
+    transposed: bool = False  # Its module stores it as [inputs, outputs].
     sources: list[int] = field(default_factory=list)  # of each product. Siblings have the same.
     amax: float = 0.0  # over all its matrices, which share a static input scale
     through_bias: bool = True  # Every product used the whole weight and its module's bias.
@@ -61,8 +63,8 @@ def is_as_stored(catalog: Catalog, product: Observation) -> bool:
 
 def tokens_of(product: Observation, batch: Batch) -> dict[int, Tensor]:
     """The rows that met each matrix that any did."""
-    stacked = product.selected.weight.ndim > 2
-    found = product.tokens_by_expert() if stacked else {0: batch.tokens(product.x)}
+    routed = product.selected.has_experts
+    found = product.tokens_by_expert() if routed else {0: batch.tokens(product.x)}
     return {expert: rows for expert, rows in found.items() if len(rows)}
 
 
@@ -82,6 +84,7 @@ def observe(
         biased = is_linear(module) and product.bias is getattr(module, "bias", False)
         inputs.through_bias &= biased and product.whole and not others
         inputs.sources.append(product.source)
+        inputs.experts, inputs.transposed = product.expert_count, product.transposed
         for expert, rows in tokens_of(product, batch).items():
             inputs.matrices[expert].add(rows, widths[first])
             inputs.amax = max(inputs.amax, inputs.matrices[expert].amax)

@@ -242,6 +242,21 @@ class Quantized(NamedTuple):
         codes, scale = (each[..., start:stop, :] for each in (self.codes, self.scale))
         return self._replace(codes=codes, scale=scale, block_scales=block_scales)
 
+    def inputs(self, start: int, stop: int) -> "Quantized | None":
+        """Views of a range of a matrix's columns, if that cuts no block and no rotation."""
+        format, K = self.format, self.shape[-1]
+        if stop - start == K:
+            return self
+        group, packing = format.rotation(K), format.code.packing
+        size = format.block_size or group
+        if start % size or stop % size or start == stop or format.rotation(stop - start) != group:
+            return None
+        block_scales = self.block_scales
+        if block_scales is not None:
+            block_scales = block_scales[:, start // size : stop // size]
+        codes = self.codes[:, start // packing : stop // packing]
+        return self._replace(codes=codes, block_scales=block_scales)
+
     def spread_block_scales(self) -> Tensor:
         """The block scale of each value, in fp32."""
         block_scales, element = self.by_row().block_scales, self.format.block_scale

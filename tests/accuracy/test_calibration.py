@@ -1,4 +1,3 @@
-import copy
 import pickle
 import weakref
 
@@ -10,18 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 import fp8_fx
 from fp8_fx.formats.schemes import SCHEMES
+from tests.accuracy.helpers import assert_same_state, quantized, weight_error
 from tests.helpers import Layer, assert_matches, compiled, mlp
 from tests.models import tiny
-
-
-def quantized(model, recipe=None, calibration=None):
-    return fp8_fx.quantize_(copy.deepcopy(model), recipe, calibration)
-
-
-def assert_same_state(first, second):
-    first, second = first.state_dict(), second.state_dict()
-    assert first.keys() == second.keys()
-    assert all(torch.equal(first[key] + 0, second[key] + 0) for key in first)
 
 
 @pytest.mark.parametrize("scheme", ["rowwise", "weight_only"])
@@ -37,6 +27,16 @@ def test_scales_favour_the_channels_that_carry_the_signal(scheme, make):
         error = each.weight.dequantize() - model.weight
         errors.append(((error.T if isinstance(model, Conv1D) else error) * spread).square().sum())
     assert errors[0] < 0.3 * errors[1]
+
+
+@pytest.mark.parametrize("scheme, limit", [("nvfp4", 0.5), ("mxfp4", 0.9), ("blockwise", 0.9)])
+def test_block_scales_favour_the_channels_that_carry_the_signal(scheme, limit):
+    model, x = nn.Linear(256, 16), torch.randn(256, 256)
+    model.weight.data.normal_()
+    x[:, 5::128] *= 30
+    ours, plain = (quantized(model, {"*": scheme}, each).weight for each in ([x], None))
+    assert weight_error(ours, model.weight, x) < limit * weight_error(plain, model.weight, x)
+    assert ours.scale.unique().numel() == 1
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -62,11 +62,13 @@ def test_static_input_scales(scheme, limit):
     assert quantized(model, {"*": scheme}, [x * 0])[0].weight.input_scale is None
 
 
-def test_padding_and_train_mode_do_not_count(capsys):
+@pytest.mark.parametrize("method", [None, "gptq"])
+def test_padding_and_train_mode_do_not_count(method, capsys):
     model, tokens = tiny.gpt2(), tiny.tokens()
     mask = torch.tensor([[1, 1, 1, 0, 0]] * 2)
-    first = quantized(model, None, [{"input_ids": tokens, "attention_mask": mask}])
-    second = quantized(model.train(), None, [{"input_ids": tokens * mask, "attention_mask": mask}])
+    first = quantized(model, None, [{"input_ids": tokens, "attention_mask": mask}], method)
+    padded = {"input_ids": tokens * mask, "attention_mask": mask}
+    second = quantized(model.train(), None, [padded], method)
     assert_same_state(first, second)
     assert second.training
     progress = capsys.readouterr().err
@@ -134,19 +136,21 @@ def test_layers_that_cannot_be_calibrated_are_named():
         ([torch.full((4, 8), torch.inf)], ValueError, "'0' an input that is not finite"),
     ],
 )
-def test_an_error_leaves_the_model_as_it_was(batches, error, message):
+@pytest.mark.parametrize("method", [None, "gptq"])
+def test_an_error_leaves_the_model_as_it_was(batches, error, message, method):
     model = mlp(8, 8, 8)
     before = pickle.dumps(model)
     with pytest.raises(error, match=message):
-        fp8_fx.quantize_(model, {"1": "tensorwise"}, batches)
+        fp8_fx.quantize_(model, {"1": "tensorwise"}, batches, method=method)
     assert pickle.dumps(model) == before
 
 
-def test_it_frees_the_originals_and_works_in_inference_mode():
+@pytest.mark.parametrize("method", [None, "gptq"])
+def test_it_frees_the_originals_and_works_in_inference_mode(method):
     model, x = mlp(8, 8, 8).bfloat16(), torch.randn(4, 8).bfloat16()
     original = weakref.ref(model[0].weight.untyped_storage())
     with torch.inference_mode():
-        fp8_fx.quantize_(model, {"1": "tensorwise"}, [x + 0])
+        fp8_fx.quantize_(model, {"1": "tensorwise"}, [x + 0], method=method)
     assert original() is None
     model(x.requires_grad_()).sum().backward()
     assert x.grad.any() and model[0].bias.grad.dtype == torch.bfloat16

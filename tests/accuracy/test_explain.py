@@ -146,7 +146,7 @@ def test_a_broken_input_shows_as_such():
 
 
 @torch.no_grad()
-def test_stacked_experts_are_measured_and_ranked_but_not_calibrated():
+def test_stacked_experts_are_measured_and_ranked():
     model, tokens = tiny.mixtral(), tiny.tokens()
     model.set_experts_implementation("grouped_mm")
     names = [f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")]
@@ -154,5 +154,3 @@ def test_stacked_experts_are_measured_and_ranked_but_not_calibrated():
     assert all(27 < report.layers[name].snr < 31 for name in names)
     assert "4 × 192 × 64" in report._repr_html_()
     assert set(names) < set(fp8_fx.suggest_recipe(model, [tokens], keep=6))
-    with pytest.warns(UserWarning, match=f"stacked experts.*{names[0]}.*{names[1]}"):
-        fp8_fx.quantize_(model, calibration=[tokens])

@@ -74,3 +74,75 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             fp8_fx.suggest_recipe(model, batches, keep)
+
+
+def mean_bits(model):
+    weights = [each.weight for each in model.modules() if isinstance(each, nn.Linear)]
+    size = sum(getattr(each, "quantized", each).nbytes for each in weights)
+    return 8 * size / sum(each.numel() for each in weights)
+
+
+def separate(*gains, width=64):
+    """Layers with inputs of their own, which count for `gains` in the output."""
+
+    def mix(m, x):
+        return sum(gain * layer(x + 0) for gain, layer in zip(gains, m.parts, strict=True))
+
+    return Layer(mix, parts=nn.ModuleList(nn.Linear(width, 32) for _ in gains))
+
+
+@pytest.mark.parametrize(
+    "bits, expected",
+    [
+        (5, ["nvfp4", "nvfp4", "nvfp4"]),
+        (6.5, ["nvfp4", "rowwise", "nvfp4"]),
+        (7.5, ["nvfp4", "rowwise", "rowwise"]),
+        (15.5, ["nvfp4", None, "rowwise"]),
+        (32, [None, None, None]),
+    ],
+)
+def test_a_budget_goes_to_the_layers_that_matter(bits, expected):
+    model = separate(1, 1000, 10)
+    recipe = fp8_fx.suggest_recipe(model, [torch.randn(64, 64)], bits=bits)
+    assert [recipe[f"parts.{i}"] for i in range(3)] == expected
+    assert mean_bits(fp8_fx.quantize_(model, json.loads(json.dumps(recipe)))) <= bits
+
+
+def test_a_budget_gives_siblings_one_scheme_and_follows_the_configured_recipe():
+    model = fp8_fx.configure(tiny.llama(), {"*": "int8", "*.o_proj": None})
+    recipe = fp8_fx.suggest_recipe(model, [tiny.tokens()], bits=6.5)
+    fp8_fx.quantize_(model, recipe)
+    found = []
+    for block in model.model.layers:
+        attention, feed = block.self_attn, block.mlp
+        assert type(attention.o_proj.weight) is nn.Parameter
+        del attention.o_proj
+        for group in (list(attention.children()), [feed.gate_proj, feed.up_proj]):
+            (scheme,) = {each.weight.setting.scheme for each in group}
+            found.append(scheme)
+    assert set(found) == {"nvfp4", "rowwise"} and 6 < mean_bits(model.model) <= 6.5
+    assert type(model.lm_head.weight) is nn.Parameter
+
+
+def test_a_budget_gives_no_layer_a_scheme_that_cannot_hold_it():
+    model, batches = separate(1, 100, width=40), [torch.randn(16, 40)]
+    assert set(fp8_fx.suggest_recipe(model, batches, bits=9).values()) == {"rowwise"}
+    with pytest.raises(ValueError, match=r"at least 8\.8\d? bits"):
+        fp8_fx.suggest_recipe(model, batches, bits=6)
+
+
+@pytest.mark.parametrize("options", [{"bits": 0}, {"bits": "6"}, {"bits": 6, "keep": 1}])
+def test_a_budget_must_be_one_number(options):
+    with pytest.raises(ValueError, match="bits"):
+        fp8_fx.suggest_recipe(mlp(16, 16), [torch.randn(4, 16)], **options)
+
+
+@pytest.mark.parametrize("options", [{"keep": 2}, {"bits": 6}])
+def test_weights_made_under_inference_mode(options):
+    model, batches = tiny.llama(), [tiny.tokens()]
+    with torch.inference_mode():
+        frozen = tiny.llama()
+        frozen.load_state_dict(model.state_dict())
+    assert frozen.lm_head.weight.is_inference()
+    expected = fp8_fx.suggest_recipe(model, batches, **options)
+    assert fp8_fx.suggest_recipe(frozen, batches, **options) == expected

@@ -1,0 +1,114 @@
+"""Fit one weight's scales and codes to the statistics of its inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8_fx.accuracy.gptq import feed_back_errors, output_error
+from fp8_fx.accuracy.search import search_scales, search_width
+from fp8_fx.accuracy.statistics import Inputs
+from fp8_fx.formats.format import Format, Quantized
+from fp8_fx.weights.packing import allocate, quantize_weight, write
+
+
+class _Share(NamedTuple):
+    """A part of a matrix that has inputs of its own. Only DBRX's matrices have several."""
+
+    rows: slice
+    columns: slice
+    pieces: Tensor  # on the diagonal of XᵀX
+    hessian: Tensor | None  # all of XᵀX, for GPTQ
+    tokens: int
+
+    def of(self, matrix: Quantized) -> Quantized:
+        rows, columns = self.rows, self.columns
+        part = matrix.channels(rows.start, rows.stop).inputs(columns.start, columns.stop)
+        assert part is not None
+        return part
+
+
+def can_share_out(shape: Sequence[int], format: Format, inputs: Inputs) -> bool:
+    """Whether each expert of a weight of [outputs, inputs] has whole blocks to itself."""
+    if len(shape) > 2 or inputs.experts == 1:
+        return True
+    rows, columns = next(_ranges(shape, inputs))
+    if inputs.transposed:
+        return format.empty(shape, "meta").inputs(0, columns.stop) is not None
+    return rows.stop % format.block_rows == 0
+
+
+def fit_weight(
+    weight: Tensor, format: Format, inputs: Inputs, hessians: Mapping[int, Tensor] | None
+) -> tuple[Quantized, bool]:
+    """With `hessians`, by GPTQ. The flag tells whether a matrix was better off without it."""
+    quantized, fell_back = quantize_weight(weight, format), False
+    whole = slice(0, weight.shape[-2]), slice(0, weight.shape[-1])
+    width = search_width(format)
+
+    def share(expert: int, rows: slice, columns: slice) -> _Share:
+        moments, hessian = inputs.matrices.get(expert), (hessians or {}).get(expert)
+        if moments is not None and hessian is not None:
+            hessian = hessian.to(weight.device)
+            return _Share(rows, columns, _pieces_of(hessian, width), hessian, moments.count)
+        if moments is not None and hessians is None:
+            pieces = moments.local_hessians(inputs.through_bias, inputs.amax)
+        else:  # All scales then tie, and the plain one wins.
+            pieces = torch.zeros((columns.stop - columns.start) // width, width, width)
+        return _Share(rows, columns, pieces.to(weight.device), None, 0)
+
+    for index in inputs.matrices if weight.ndim > 2 else [0]:
+        if weight.ndim > 2:
+            values, plain, shares = weight[index], quantized.expert(index), [share(index, *whole)]
+        else:
+            values, plain = weight, quantized
+            shares = [share(i, *each) for i, each in enumerate(_ranges(weight.shape, inputs))]
+        values = values.float().contiguous()
+        if not values.isfinite().all():
+            continue  # Plain rounding keeps the damage visible, and within its rows.
+        fitted = _search(values, plain, shares)
+        if _feed_back(values, fitted, plain, shares):
+            write(plain, fitted)
+        else:
+            fell_back = True
+    return quantized, fell_back
+
+
+def _ranges(shape: Sequence[int], inputs: Inputs) -> Iterator[tuple[slice, slice]]:
+    """The rows and columns of each expert: a range of the rows that the module stores."""
+    N, K = shape
+    size = (K if inputs.transposed else N) // inputs.experts
+    for expert in range(inputs.experts):
+        own = slice(expert * size, (expert + 1) * size)
+        yield (slice(0, N), own) if inputs.transposed else (own, slice(0, K))
+
+
+def _pieces_of(hessian: Tensor, width: int) -> Tensor:
+    groups = hessian.unflatten(0, (-1, width)).unflatten(2, (-1, width))
+    return groups.diagonal(0, 0, 2).permute(2, 0, 1)
+
+
+def _search(values: Tensor, plain: Quantized, shares: Sequence[_Share]) -> Quantized:
+    best = allocate(values.shape, plain.format, values.device)
+    # Shares of the same rows choose together, because they have the same row scales.
+    for rows, group in groupby(shares, lambda each: each.rows):
+        pieces = torch.cat([each.pieces for each in group])
+        found = search_scales(values[rows], plain.channels(rows.start, rows.stop), pieces)
+        write(best.channels(rows.start, rows.stop), found)
+    return best
+
+
+def _feed_back(
+    values: Tensor, fitted: Quantized, plain: Quantized, shares: Sequence[_Share]
+) -> bool:
+    """Run GPTQ on `fitted` in place, and tell whether it is then as good as `plain`."""
+    gain = 0.0
+    for share in shares:
+        if share.hessian is not None:
+            exact, part = values[share.rows, share.columns], share.of(fitted)
+            write(part, feed_back_errors(exact, part, share.hessian, share.tokens))
+            gain += output_error(exact, share.of(plain), share.hessian)
+            gain -= output_error(exact, part, share.hessian)
+    return gain >= 0  # NaN is not.
