@@ -43,6 +43,8 @@ class _Call:
                 for mode in modes:
                     stack.enter_context(mode)
                 self.function(self._enter)
+        except _Abandoned:
+            pass  # Kept in `self.future`, its traceback would keep the old weights alive.
         finally:
             self.stops.put(None)
 

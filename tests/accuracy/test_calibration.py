@@ -1,3 +1,4 @@
+import copy
 import pickle
 import weakref
 
@@ -29,7 +30,7 @@ def test_scales_favour_the_channels_that_carry_the_signal(scheme, make):
     assert errors[0] < 0.3 * errors[1]
 
 
-@pytest.mark.parametrize("scheme, limit", [("nvfp4", 0.5), ("mxfp4", 0.9), ("blockwise", 0.9)])
+@pytest.mark.parametrize("scheme, limit", [("nvfp4", 0.5), ("blockwise", 0.9)])
 def test_block_scales_favour_the_channels_that_carry_the_signal(scheme, limit):
     model, x = nn.Linear(256, 16), torch.randn(256, 256)
     model.weight.data.normal_()
@@ -37,6 +38,14 @@ def test_block_scales_favour_the_channels_that_carry_the_signal(scheme, limit):
     ours, plain = (quantized(model, {"*": scheme}, each).weight for each in ([x], None))
     assert weight_error(ours, model.weight, x) < limit * weight_error(plain, model.weight, x)
     assert ours.scale.unique().numel() == 1
+
+
+def test_a_power_of_two_scale_is_halved_only_where_the_clipped_weight_matters_little():
+    model, x = nn.Linear(64, 1), torch.randn(256, 64)
+    model.weight.data.fill_(0.25)[:, ::32] = 6
+    x[:, 0], x[:, 32] = x[:, 0] / 100, x[:, 32] * 100
+    ours = quantized(model, {"*": "mxfp4"}, [x]).weight.dequantize()
+    assert ours[0, [0, 1, 32, 33]].tolist() == [3, 0.25, 6, 0]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -118,7 +127,7 @@ def test_layers_that_cannot_be_calibrated_are_named():
     model = Layer(lambda m, x: m.stored(m.used(x)), **parts)
     fp8_fx.quantize_(model.stored)
     with pytest.warns(UserWarning) as caught:
-        ours = quantized(model, None, [torch.randn(4, 8)])
+        ours = fp8_fx.quantize_(copy.deepcopy(model), None, [torch.randn(4, 8)])
     first, second = (str(each.message) for each in caught)
     assert first.endswith("already, and stay as they are: 'stored'.")
     assert second.endswith("no batch reached, and get plain scales: 'spare'.")

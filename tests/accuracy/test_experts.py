@@ -105,7 +105,7 @@ BUILDS = {
 @pytest.mark.parametrize("method", [None, "gptq"])
 @torch.no_grad()
 def test_real_architectures(name, method, monkeypatch):
-    model, tokens = BUILDS[name](), torch.randint(1, 100, (8, 32))
+    model, tokens = BUILDS[name](), torch.randint(1, 100, (16, 32))
     routed, fit_weight = [], calibration.fit_weight
 
     def recording(weight, format, inputs, hessians):
@@ -115,7 +115,7 @@ def test_real_architectures(name, method, monkeypatch):
 
     monkeypatch.setattr(calibration, "fit_weight", recording)
     recipe = {"*": "nvfp4_weight_only"}
-    ours, plain = quantized(model, recipe, tokens.split(4), method), quantized(model, recipe)
+    ours, plain = quantized(model, recipe, tokens.split(8), method), quantized(model, recipe)
     chosen = 1 if name == "llama4" else 2
     assert len(routed) == {"dbrx": 3, "jetmoe": 4}.get(name, 2)
     assert all(len(counts) == 4 and sum(counts) == chosen * tokens.numel() for counts in routed)
