@@ -5,7 +5,6 @@ the model does not change until all the work is done.
 """
 
 import contextlib
-import io
 import signal
 import tempfile
 import threading
@@ -15,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -49,7 +49,8 @@ def calibrated(
         def quantizer(place: Place, module: nn.Module, weight: Tensor, setting: Setting) -> Any:
             if place not in files:
                 return quantize_weight(weight, setting.weight_format)
-            tensors = torch.load(files[place], map_location=weight.device, weights_only=True)
+            stored = safetensors.torch.load(files[place].read_bytes())
+            tensors = {name: each.to(weight.device, copy=True) for name, each in stored.items()}
             if (shift := tensors.pop("bias_shift", None)) is not None:
                 _shift_bias(module, shift, weight.dtype)
             return prepare(setting.weight_format.wrap(**tensors))
@@ -153,10 +154,8 @@ class _Calibration:
         if setting.has_tensor_scale and inputs.amax > 0:
             largest = torch.tensor([inputs.amax], dtype=torch.float32, device=device)
             tensors["input_scale"] = scale_for(largest, format.largest, setting.scale_ub)
-        # On a full disk, `torch.save` would raise an error that does not say so.
-        torch.save(tensors, buffer := io.BytesIO())
-        self.files[place] = self.folder / f"{len(self.files)}.pt"
-        self.files[place].write_bytes(buffer.getbuffer())
+        self.files[place] = self.folder / f"{len(self.files)}.safetensors"
+        self.files[place].write_bytes(safetensors.torch.save(tensors))
 
     def _note(self, what: str, place: Place) -> None:
         if repr(place.layer) not in (names := self.notes[f"fp8_fx {what}"]):

@@ -90,7 +90,7 @@ def gather_hessians(
     # Batches take turns, so what a model stores during `forward` must not be shared between them.
     constants = [each for each in model.buffers() if not version(each)]
 
-    def run(twin: nn.Module, observer: Observer, batch: Batch, enter: Enter) -> None:
+    def run(twin: nn.Module, batch: Batch, enter: Enter) -> None:
         def note(product: Observation) -> Tensor:
             siblings = pending.get(product.selected.users[0])
             if siblings is not None and is_as_stored(catalog, product):
@@ -101,7 +101,7 @@ def gather_hessians(
                 siblings.products_left -= 1
             return product.exact
 
-        with observer.calling(note):
+        with Observer(catalog, offload=True).calling(note):
             batch.run(twin)
 
     def hand_on(first: Place) -> None:
@@ -110,10 +110,7 @@ def gather_hessians(
         for place in siblings.places:
             use(place, hessians)
 
-    runs = [
-        functools.partial(run, twin_of(model, None, constants), Observer(catalog, True), batch)
-        for batch in batches
-    ]
+    runs = [functools.partial(run, twin_of(model, None, constants), each) for each in batches]
     with aside(model), contextlib.closing(in_lockstep(runs)) as blocks:
         for _ in blocks:
             for first, siblings in list(pending.items()):

@@ -5,7 +5,7 @@ fixed order, so results repeat and nothing needs a lock.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
@@ -70,7 +70,7 @@ def _modes_of_this_thread() -> list[Any]:
     ]
 
 
-def in_lockstep(functions: Sequence[Callable[[Enter], Any]]) -> Iterator[None]:
+def in_lockstep(functions: Sequence[Callable[[Enter], Any]]) -> Generator[None, None, None]:
     """Yield after each stage. Of those that calls wait for, the lowest is next.
 
     Closing the generator abandons the calls, and waits for their threads to end.
