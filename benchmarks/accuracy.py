@@ -89,7 +89,6 @@ class Bench:
                 configured = fp8_fx.configure(model, recipe)
                 batches = _spread(self.calibration, 4)
                 self.recipes[key] = fp8_fx.suggest_recipe(configured, batches, bits=method.bits)
-                print(self.recipes[key], file=sys.stderr)
             recipe = self.recipes[key]
         batches = self.calibration if method.calibrated else None
         return fp8_fx.quantize_(model, recipe, batches, method="gptq" if method.gptq else None)
