@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx.accuracy.gptq import feed_back_errors, output_error
+from fp8_fx.accuracy.gptq import Factor, factorize, feed_back_errors, output_error
 from fp8_fx.accuracy.search import search_scales, search_width
 from fp8_fx.accuracy.statistics import Inputs
 from fp8_fx.formats.format import Format, Quantized
@@ -19,9 +19,9 @@ class _Share(NamedTuple):
 
     rows: slice
     columns: slice
-    pieces: Tensor  # on the diagonal of XᵀX
-    hessian: Tensor | None  # all of XᵀX, for GPTQ
-    tokens: int
+    pieces: Tensor  # by which the search weighs errors
+    hessian: Tensor | None = None  # for GPTQ
+    factor: Factor | None = None
 
     def of(self, matrix: Quantized) -> Quantized:
         rows, columns = self.rows, self.columns
@@ -46,18 +46,19 @@ def fit_weight(
     """With `hessians`, by GPTQ. The flag tells whether a matrix was better off without it."""
     quantized, fell_back = quantize_weight(weight, format), False
     whole = slice(0, weight.shape[-2]), slice(0, weight.shape[-1])
-    width = search_width(format)
+    width = search_width(format) if hessians is None else 1
 
     def share(expert: int, rows: slice, columns: slice) -> _Share:
         moments, hessian = inputs.matrices.get(expert), (hessians or {}).get(expert)
         if moments is not None and hessian is not None:
             hessian = hessian.to(weight.device)
-            return _Share(rows, columns, _pieces_of(hessian, width), hessian, moments.count)
+            factor = factorize(hessian, moments.count, format)
+            return _Share(rows, columns, factor.costs.view(-1, 1, 1), hessian, factor)
         if moments is not None and hessians is None:
             pieces = moments.local_hessians(inputs.through_bias, inputs.amax)
         else:  # All scales then tie, and the plain one wins.
             pieces = torch.zeros((columns.stop - columns.start) // width, width, width)
-        return _Share(rows, columns, pieces.to(weight.device), None, 0)
+        return _Share(rows, columns, pieces.to(weight.device))
 
     for index in inputs.matrices if weight.ndim > 2 else [0]:
         if weight.ndim > 2:
@@ -85,11 +86,6 @@ def _ranges(shape: Sequence[int], inputs: Inputs) -> Iterator[tuple[slice, slice
         yield (slice(0, N), own) if inputs.transposed else (own, slice(0, K))
 
 
-def _pieces_of(hessian: Tensor, width: int) -> Tensor:
-    groups = hessian.unflatten(0, (-1, width)).unflatten(2, (-1, width))
-    return groups.diagonal(0, 0, 2).permute(2, 0, 1)
-
-
 def _search(values: Tensor, plain: Quantized, shares: Sequence[_Share]) -> Quantized:
     best = allocate(values.shape, plain.format, values.device)
     # Shares of the same rows choose together, because they have the same row scales.
@@ -106,9 +102,9 @@ def _feed_back(
     """Run GPTQ on `fitted` in place, and tell whether it is then as good as `plain`."""
     gain = 0.0
     for share in shares:
-        if share.hessian is not None:
+        if share.hessian is not None and share.factor is not None:
             exact, part = values[share.rows, share.columns], share.of(fitted)
-            write(part, feed_back_errors(exact, part, share.hessian, share.tokens))
+            write(part, feed_back_errors(exact, part, share.factor))
             gain += output_error(exact, share.of(plain), share.hessian)
             gain -= output_error(exact, part, share.hessian)
     return gain >= 0  # NaN is not.

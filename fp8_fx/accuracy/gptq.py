@@ -6,21 +6,43 @@ each is rounded to the codes that bring its column of `E L` nearest to zero. Thi
 result as the usual formulation, and needs no inverse.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import Quantized, inverse_of
+from fp8_fx.formats.format import Format, Quantized, inverse_of
 
 _PANEL = 64  # columns whose errors reach the remaining ones in one matrix product
 _DAMPING = 0.01  # of the mean of the Hessian's diagonal
 
 
-def feed_back_errors(values: Tensor, scaled: Quantized, hessian: Tensor, tokens: int) -> Quantized:
-    """New codes for the scales of `scaled`. `hessian` is XᵀX, summed over so many `tokens`."""
-    format, K = scaled.format, values.shape[1]
-    hessian = format.unrotated(format.unrotated(hessian).mT)
-    order = hessian.diagonal().argsort(stable=True)  # The strongest inputs are rounded first.
-    feedback = _feedback(hessian.mT[order].gather(1, order.expand(K, K)), tokens)
+class Factor(NamedTuple):
+    """L, for the inputs from the weakest to the strongest, which is rounded first."""
+
+    order: Tensor
+    feedback: Tensor  # L, with each column divided by its diagonal element
+    costs: Tensor  # of a squared error in each input's weight, once the others have made up for it
+
+
+def factorize(hessian: Tensor, tokens: int, format: Format) -> Factor:
+    """`hessian` is XᵀX, summed over so many `tokens`."""
+    K = len(hessian)
+    hessian = format.unrotated(format.unrotated(hessian).mT).mT
+    order = hessian.diagonal().argsort(stable=True)
+    hessian = hessian[order].gather(1, order.expand(K, K))
+    diagonal = hessian.diagonal()
+    damping = (_DAMPING * diagonal.mean()).clamp(min=1e-30)
+    # The fewer the tokens for each input, the more of their correlations are chance.
+    diagonal.mul_(1 + K / tokens).add_(damping)
+    lower, _ = torch.linalg.cholesky_ex(hessian)  # The caller checks what comes of it.
+    pivots = lower.diagonal().clone()
+    return Factor(order, lower.div_(pivots), pivots.square()[order.argsort()])
+
+
+def feed_back_errors(values: Tensor, scaled: Quantized, factor: Factor) -> Quantized:
+    """New codes for the scales of `scaled`."""
+    format, K, (order, feedback, _) = scaled.format, values.shape[1], factor
     columns = format.unrotated(values).mT[order].contiguous()
     scales = scaled.value_scales().mT.contiguous().expand_as(columns)
     targets, codes = columns.clone(), torch.empty_like(columns)
@@ -35,16 +57,6 @@ def feed_back_errors(values: Tensor, scaled: Quantized, hessian: Tensor, tokens:
             columns[k].addcmul_(code, steps[k - start], value=-1)
         targets[:start].addmm_(feedback[start:stop, :start].T, errors)
     return scaled.with_codes(codes[order.argsort()].mT)
-
-
-def _feedback(hessian: Tensor, tokens: int) -> Tensor:
-    """L, with each column divided by its diagonal element. This overwrites `hessian`."""
-    diagonal = hessian.diagonal()
-    damping = (_DAMPING * diagonal.mean()).clamp(min=1e-30)
-    # The fewer the tokens for each input, the more of their correlations are chance.
-    diagonal.mul_(1 + len(hessian) / tokens).add_(damping)
-    factor, _ = torch.linalg.cholesky_ex(hessian)  # The caller checks what comes of it.
-    return factor.div_(factor.diagonal().clone())
 
 
 def output_error(values: Tensor, quantized: Quantized, hessian: Tensor) -> float:

@@ -16,11 +16,11 @@ from tests.models import tiny
 def record_hessians(monkeypatch):
     found = []
 
-    def recording(values, scaled, hessian, tokens):
+    def recording(hessian, *args):
         found.append(hessian)
-        return gptq.feed_back_errors(values, scaled, hessian, tokens)
+        return gptq.factorize(hessian, *args)
 
-    monkeypatch.setattr(fitting, "feed_back_errors", recording)
+    monkeypatch.setattr(fitting, "factorize", recording)
     return found
 
 
@@ -38,7 +38,8 @@ def test_it_cuts_the_error_on_new_inputs_and_adds_no_bias(scheme):
 def test_it_gives_the_codes_of_the_usual_formulation():
     values, x = torch.randn(8, 150), correlated(300, 150)
     plain, hessian = PLAIN_INT8.quantize(values), x.T @ x
-    ours = gptq.feed_back_errors(values, plain, hessian, len(x)).codes
+    factor = gptq.factorize(hessian, len(x), PLAIN_INT8)
+    ours = gptq.feed_back_errors(values, plain, factor).codes
 
     diagonal, scale = hessian.diagonal(), plain.scale[:, 0]
     order = diagonal.argsort(descending=True)
@@ -49,6 +50,7 @@ def test_it_gives_the_codes_of_the_usual_formulation():
         codes[:, order[k]] = code = (rest[:, k] / scale).round().clamp(-127, 127)
         rest -= ((rest[:, k] - code * scale) / upper[k, k]).outer(upper[k])
     assert torch.equal(ours.float(), codes) and not torch.equal(ours, plain.codes)
+    torch.testing.assert_close(factor.costs[order], upper.diagonal().float() ** -2)
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(64, 48), lambda: Conv1D(48, 64)])
