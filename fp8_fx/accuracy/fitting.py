@@ -104,7 +104,7 @@ def _feed_back(
     for share in shares:
         if share.hessian is not None and share.factor is not None:
             exact, part = values[share.rows, share.columns], share.of(fitted)
-            write(part, feed_back_errors(exact, part, share.factor))
+            feed_back_errors(exact, part, share.of(plain), share.factor)
             gain += output_error(exact, share.of(plain), share.hessian)
             gain -= output_error(exact, part, share.hessian)
     return gain >= 0  # NaN is not.

@@ -11,10 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8_fx.accuracy.search import search_scales
 from fp8_fx.formats.format import Format, Quantized, inverse_of
+from fp8_fx.weights.packing import write
 
 _PANEL = 64  # columns whose errors reach the remaining ones in one matrix product
-_DAMPING = 0.01  # of the mean of the Hessian's diagonal
+# Of the median of the Hessian's diagonal, whose mean a few huge inputs would decide. It is large
+# because later inputs are never quite like those of calibration.
+_DAMPING = 0.2
 
 
 class Factor(NamedTuple):
@@ -29,10 +33,10 @@ def factorize(hessian: Tensor, tokens: int, format: Format) -> Factor:
     """`hessian` is XᵀX, summed over so many `tokens`."""
     K = len(hessian)
     hessian = format.unrotated(format.unrotated(hessian).mT).mT
-    order = hessian.diagonal().argsort(stable=True)
+    order = _weakest_first(hessian.diagonal(), format.block_size if _rescales(format) else 1)
     hessian = hessian[order].gather(1, order.expand(K, K))
     diagonal = hessian.diagonal()
-    damping = (_DAMPING * diagonal.mean()).clamp(min=1e-30)
+    damping = (_DAMPING * diagonal[diagonal > 0].median()).nan_to_num().clamp(min=1e-30)
     # The fewer the tokens for each input, the more of their correlations are chance.
     diagonal.mul_(1 + K / tokens).add_(damping)
     lower, _ = torch.linalg.cholesky_ex(hessian)  # The caller checks what comes of it.
@@ -40,15 +44,39 @@ def factorize(hessian: Tensor, tokens: int, format: Format) -> Factor:
     return Factor(order, lower.div_(pivots), pivots.square()[order.argsort()])
 
 
-def feed_back_errors(values: Tensor, scaled: Quantized, factor: Factor) -> Quantized:
-    """New codes for the scales of `scaled`."""
-    format, K, (order, feedback, _) = scaled.format, values.shape[1], factor
+def _rescales(format: Format) -> bool:
+    """Whether each block is rounded in one go, and gets its scale just before.
+
+    Feedback moves the values that are still to be rounded, and a small block's best scale moves
+    with them. Powers of two are too coarse to gain from that.
+    """
+    return format.is_microscaled and not format.has_power_of_two_scales
+
+
+def _weakest_first(strengths: Tensor, block_size: int) -> Tensor:
+    """The inputs of a block stay together, and their strongest speaks for them."""
+    blocks = strengths.view(-1, block_size)
+    order = blocks.amax(1).argsort(stable=True)
+    return (block_size * order[:, None] + blocks[order].argsort(dim=1, stable=True)).flatten()
+
+
+def feed_back_errors(values: Tensor, fitted: Quantized, plain: Quantized, factor: Factor) -> None:
+    """Give `fitted` new codes. Any new scales are searched for near those of `plain`."""
+    format, K, (order, feedback, costs) = fitted.format, values.shape[1], factor
     columns = format.unrotated(values).mT[order].contiguous()
-    scales = scaled.value_scales().mT.contiguous().expand_as(columns)
+    scales = fitted.value_scales().mT.contiguous().expand_as(columns)
     targets, codes = columns.clone(), torch.empty_like(columns)
-    for stop in range(K, 0, -_PANEL):
-        start = max(stop - _PANEL, 0)
-        steps = scales[order[start:stop]]
+    panel = format.block_size if _rescales(format) else _PANEL
+    for stop in range(K, 0, -panel):
+        start = max(stop - panel, 0)
+        inputs = order[start:stop]
+        steps = scales[inputs]
+        if _rescales(format):
+            first = int(inputs.min())
+            block, near = (each.inputs(first, first + panel) for each in (fitted, plain))
+            assert block is not None and near is not None
+            write(block, search_scales(targets[start:stop].T, near, costs[inputs].view(-1, 1, 1)))
+            steps = block.value_scales().T.contiguous()
         inverses = inverse_of(steps)
         errors = columns[start:stop]
         for k in reversed(range(start, stop)):
@@ -56,7 +84,7 @@ def feed_back_errors(values: Tensor, scaled: Quantized, factor: Factor) -> Quant
             codes[k] = code = format.code.nearest(target * inverses[k - start])
             columns[k].addcmul_(code, steps[k - start], value=-1)
         targets[:start].addmm_(feedback[start:stop, :start].T, errors)
-    return scaled.with_codes(codes[order.argsort()].mT)
+    write(fitted, fitted.with_codes(codes[order.argsort()].mT))
 
 
 def output_error(values: Tensor, quantized: Quantized, hessian: Tensor) -> float:

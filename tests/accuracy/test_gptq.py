@@ -39,18 +39,38 @@ def test_it_gives_the_codes_of_the_usual_formulation():
     values, x = torch.randn(8, 150), correlated(300, 150)
     plain, hessian = PLAIN_INT8.quantize(values), x.T @ x
     factor = gptq.factorize(hessian, len(x), PLAIN_INT8)
-    ours = gptq.feed_back_errors(values, plain, factor).codes
+    ours = PLAIN_INT8.quantize(values)
+    gptq.feed_back_errors(values, ours, plain, factor)
 
     diagonal, scale = hessian.diagonal(), plain.scale[:, 0]
     order = diagonal.argsort(descending=True)
-    damped = hessian.double() + torch.diag(diagonal * 150 / 300 + 0.01 * diagonal.mean())
+    damped = hessian.double() + torch.diag(diagonal * 150 / 300 + 0.2 * diagonal.median())
     upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
     rest, codes = values.double()[:, order], torch.empty(8, 150)
     for k in range(150):
         codes[:, order[k]] = code = (rest[:, k] / scale).round().clamp(-127, 127)
         rest -= ((rest[:, k] - code * scale) / upper[k, k]).outer(upper[k])
-    assert torch.equal(ours.float(), codes) and not torch.equal(ours, plain.codes)
+    assert torch.equal(ours.codes.float(), codes) and not torch.equal(ours.codes, plain.codes)
     torch.testing.assert_close(factor.costs[order], upper.diagonal().float() ** -2)
+
+
+def test_nvfp4_scales_follow_the_values_that_feedback_has_moved(monkeypatch):
+    model, (x, unseen) = nn.Linear(256, 128, False), correlated(4096, 256).chunk(2)
+    nn.init.normal_(model.weight)
+
+    def error():
+        ours = quantized(model, {"*": "nvfp4_weight_only"}, [x], "gptq")
+        return weight_error(ours.weight, model.weight, unseen)
+
+    following = error()
+    monkeypatch.setattr(gptq, "_rescales", lambda format: False)
+    assert following < error()
+
+
+def test_a_huge_input_or_many_dead_ones_do_not_set_the_damping():
+    strengths = torch.tensor([0, 0, 0, 0, 1, 1, 1e6])
+    factor = gptq.factorize(strengths.diag(), 2**40, PLAIN_INT8)
+    torch.testing.assert_close(factor.costs, strengths + 0.2)
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(64, 48), lambda: Conv1D(48, 64)])
@@ -89,8 +109,8 @@ def test_a_block_that_runs_twice_and_out_of_order_counts_every_token(monkeypatch
 
 @pytest.mark.parametrize("scheme", ["rowwise", "nvfp4_weight_only"])
 def test_a_layer_whose_error_would_grow_keeps_plain_rounding(scheme, monkeypatch):
-    def spoiled(values, scaled, *_):
-        return scaled.with_codes(torch.ones_like(values))
+    def spoiled(values, fitted, *_):
+        fitted.codes.copy_(fitted.with_codes(torch.ones_like(values)).codes)
 
     monkeypatch.setattr(fitting, "feed_back_errors", spoiled)
     model = nn.Sequential(nn.Linear(32, 8, False))
