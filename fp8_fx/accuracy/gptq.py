@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx.accuracy.search import search_scales
+from fp8_fx.accuracy.search import BlockSearch
 from fp8_fx.formats.format import Format, Quantized, inverse_of
 from fp8_fx.weights.packing import write
 
@@ -66,17 +66,14 @@ def feed_back_errors(values: Tensor, fitted: Quantized, plain: Quantized, factor
     columns = format.unrotated(values).mT[order].contiguous()
     scales = fitted.value_scales().mT.contiguous().expand_as(columns)
     targets, codes = columns.clone(), torch.empty_like(columns)
-    panel = format.block_size if _rescales(format) else _PANEL
+    search = BlockSearch(plain, fitted) if _rescales(format) else None
+    panel = format.block_size if search else _PANEL
     for stop in range(K, 0, -panel):
         start = max(stop - panel, 0)
         inputs = order[start:stop]
         steps = scales[inputs]
-        if _rescales(format):
-            first = int(inputs.min())
-            block, near = (each.inputs(first, first + panel) for each in (fitted, plain))
-            assert block is not None and near is not None
-            write(block, search_scales(targets[start:stop].T, near, costs[inputs].view(-1, 1, 1)))
-            steps = block.value_scales().T.contiguous()
+        if search:
+            steps[:] = search.choose(int(inputs[0]) // panel, targets[start:stop], costs[inputs])
         inverses = inverse_of(steps)
         errors = columns[start:stop]
         for k in reversed(range(start, stop)):

@@ -28,14 +28,41 @@ def search_scales(values: Tensor, plain: Quantized, hessians: Tensor) -> Quantiz
     return best
 
 
+class BlockSearch:
+    """The same search for one block of inputs at a time, which tries all candidates at once.
+
+    `into` is a result of `search_scales`, so its row scales suit the candidates.
+    """
+
+    def __init__(self, plain: Quantized, into: Quantized) -> None:
+        candidates = plain.format.scale_candidates(plain)
+        options = [as_bytes(each.tensors["block_scales"]).T for each in candidates]
+        self.options = torch.stack(options, 1)  # [blocks, candidates, N]
+        self.unit, self.into = plain.scale[:, 0], into
+
+    def choose(self, block: int, columns: Tensor, costs: Tensor) -> Tensor:
+        """Store the best scales for `columns`, which are [inputs, N]. Return them as values."""
+        format, options = self.into.format, self.options[block]
+        element = format.block_scale
+        assert element is not None
+        scales = (element.decode(options.view(element.dtype)) * self.into.scale.T)[:, None]
+        error = _error(columns, scales, format).div_(self.unit)
+        choice = error.square_().mul_(costs[:, None]).sum(1).min(0, keepdim=True).indices
+        as_bytes(self.into.tensors["block_scales"])[:, block] = options.gather(0, choice)
+        return scales[:, 0].gather(0, choice)
+
+
+def _error(values: Tensor, scales: Tensor, format: Format) -> Tensor:
+    return format.code.nearest(values * inverse_of(scales)).mul_(scales).sub_(values)
+
+
 def _search(values: Tensor, plain: Quantized, hessians: Tensor) -> Quantized:
     format, candidates = plain.format, plain.format.scale_candidates(plain)
     if len(candidates) == 1:
         return plain
     costs = []
     for candidate in candidates:
-        scales = candidate.value_scales()
-        error = format.code.nearest(values * inverse_of(scales)).mul_(scales).sub_(values)
+        error = _error(values, candidate.value_scales(), format)
         error.div_(plain.scale)  # Squares of a very small weight's errors would underflow.
         costs.append(format.reduce_blocks(_weighed(error, hessians), torch.sum))
     choice = torch.stack(costs, -1).argmin(-1, keepdim=True)

@@ -1,16 +1,20 @@
 """Pretrained models from the hub."""
 
+import functools
+import statistics
+
 import pytest
 import torch
 import transformers
 
 import fp8_fx
-from benchmarks.accuracy import TEXTS, Bench, Method
+from benchmarks.accuracy import METHODS, TEXTS, Bench, Method
 from fp8_fx.accuracy.outputs import mean_kl
 from tests.helpers import compiled, schemes, simulate
 
 pytestmark = pytest.mark.pretrained
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+needs_text = pytest.mark.skipif(not TEXTS.exists(), reason="needs Debian's copy of the GPL")
 
 
 def language_model(name):
@@ -20,7 +24,7 @@ def language_model(name):
 
 @pytest.mark.accuracy
 @pytest.mark.inductor
-@pytest.mark.skipif(not TEXTS.exists(), reason="needs Debian's copies of two licence texts")
+@needs_text
 @pytest.mark.parametrize("name, lowest, highest", [(GPT2, 0.012, 0.021), (SMOL, 0.018, 0.035)])
 def test_kl_to_the_original(name, lowest, highest):
     bench = Bench(name)
@@ -29,6 +33,41 @@ def test_kl_to_the_original(name, lowest, highest):
     tuned = bench.kl(bench.quantized(Method("rowwise", calibrated=True, suggested=True)))
     print(f"KL of {name}: {plain:.4f} plain, {tuned:.4f} tuned")
     assert tuned <= 0.7 * plain
+
+
+@functools.cache
+def bench_of(name):
+    return Bench(name)
+
+
+@functools.cache
+def kl_of(name, label):
+    return bench_of(name).kl(bench_of(name).quantized(METHODS[label]))
+
+
+@pytest.mark.accuracy
+@needs_text
+@pytest.mark.parametrize(
+    "recipe, plain, target",
+    [
+        ("rowwise", "rowwise", 0.75),
+        ("keep=3", "rowwise", 0.5),
+        ("weight_only", "weight_only", 0.6),
+        ("nvfp4_weight_only", "nvfp4_weight_only", 0.42),
+        ("nvfp4", "nvfp4", 0.7),
+    ],
+)
+def test_gptq_against_plain_rounding(recipe, plain, target):
+    ratios = [kl_of(x, f"`{recipe}`, GPTQ") / kl_of(x, f"`{plain}`") for x in (GPT2, SMOL)]
+    assert statistics.geometric_mean(ratios) <= target
+
+
+@pytest.mark.accuracy
+@needs_text
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_six_bits_close_most_of_the_gap(name):
+    four, six, eight = (kl_of(name, f"`{each}`") for each in ("nvfp4", "bits=6", "rowwise"))
+    assert four - six >= 0.6 * (four - eight)
 
 
 @pytest.mark.parametrize(
