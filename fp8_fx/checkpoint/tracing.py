@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fp8_fx.compat.tensors import TorchDispatchMode, schema_writes, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 Read = Callable[[str], Tensor]
@@ -51,7 +51,7 @@ class _Tracer(TorchDispatchMode):
         sources = tuple(dict.fromkeys(name for each in inputs.values() for name in each.sources))
         if not sources:
             return result
-        if op._schema.is_mutable:
+        if schema_writes(op):
             raise ValueError(f"diffusers changes {sources[0]!r} in place. Load it with diffusers.")
         position = _ALONG.get(op.overloadpacket)
         along_rows = position is not None and (*args, 0, 0)[position] == 0

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    return_and_correct_aliasing,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["return_and_correct_aliasing", "tree_leaves", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "return_and_correct_aliasing", "tree_leaves", "tree_map_only"]
 
 scaled_mm = torch._scaled_mm
 integer_mm = torch._int_mm

@@ -32,29 +32,13 @@ def _matrix_of(weight: Any, stacked: bool) -> Quantized | None:
     last = slice(-3 if stacked else -2, None)
     shape, stride = (oriented(each[last], True) for each in (shape, stride))
     if weight.transposed and len(stored) == 2 and not stacked and shape[1] < stored[0]:
-        N = stored[1]
+        N = stored[1]  # One of DBRX's experts uses a range of the inputs. The op copies it.
         is_range = (shape[0], stride, offset % N) == (N, (1, N), 0)
-        return _inputs_of(quantized, offset // N, offset // N + shape[1]) if is_range else None
+        return quantized.inputs(offset // N, offset // N + shape[1]) if is_range else None
     window = find_window(stored[last], steps[last], offset, shape, stride)
     if window is None or window.transposed != weight.transposed:
         return None
     return quantized.channels(window.start, window.stop)
-
-
-def _inputs_of(whole: Quantized, start: int, stop: int) -> Quantized | None:
-    """A range of inputs, as one of DBRX's experts uses, if it cuts no block. The op copies it."""
-    format, packing = whole.format, whole.format.code.packing
-    group = format.rotation(whole.shape[1])
-    size = format.block_size or group
-    if start % size or stop % size or start == stop or format.rotation(stop - start) != group:
-        return None
-    block_scales = whole.block_scales
-    return whole._replace(
-        codes=whole.codes[:, start // packing : stop // packing],
-        block_scales=None
-        if block_scales is None
-        else block_scales[:, start // size : stop // size],
-    )
 
 
 def _launch(product: Product, stacked: bool) -> Any:
