@@ -74,6 +74,8 @@ def test_qwen2_keeps_large_biases_exactly():
     ids=["greedy", "beams", "static-cache"],
 )
 def test_generate(options):
+    # No layer's input lies within 4e-6 of a rounding tie, which a CPU's order of sums would decide.
+    torch.manual_seed(2)
     model, prompt = tiny.llama(), tiny.tokens()
     options = options | {
         "max_new_tokens": 5,
