@@ -49,7 +49,7 @@ def measure(task: str, depth: int) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depths", nargs="+", type=int, default=[2, 8, 32])
+    parser.add_argument("--depths", nargs="+", type=int, default=[2, 8, 24])
     depths = parser.parse_args().depths
     # Otherwise malloc keeps freed tensors, and what the first run left hides part of the peak.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "CUDA_VISIBLE_DEVICES": ""}

@@ -1,6 +1,6 @@
 """Quantize weights to suit the inputs that they will meet.
 
-Each finished layer waits in a temporary file. So memory does not grow with the model's depth, and
+Each finished layer waits in a temporary file. So memory barely grows with the model's depth, and
 the model does not change until all the work is done.
 """
 

@@ -107,7 +107,9 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize(
+    "name", [x if "whisper" in x else pytest.param(x, marks=pytest.mark.slow) for x in OTHERS]
+)
 @torch.no_grad()
 def test_encoders_and_encoder_decoders(name):
     layers, make_inputs = OTHERS[name]
