@@ -6,7 +6,6 @@ It reads the resident set of a new process for each figure, so it needs Linux, a
 import argparse
 import multiprocessing
 import os
-import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch
 import transformers
 
 import fp8_fx
+from benchmarks.loading import resident
 
 NVFP4 = {"*": "nvfp4"}
 TASKS: dict[str, Callable[..., Any]] = {
@@ -31,20 +31,16 @@ def _llama(depth: int) -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
-def _status(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def measure(task: str, depth: int) -> tuple[int, int]:
     """The bytes of the model, and how far the process's peak rises above where it began."""
     torch.manual_seed(0)
     batches = torch.randint(1024, (4, 1, 128)).unbind()
     TASKS[task](_llama(1), batches)  # Imports and libraries load only once.
     model = _llama(depth)
-    size, before = sum(each.nbytes for each in model.parameters()), _status("VmRSS")
+    size, before = sum(each.nbytes for each in model.parameters()), resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     TASKS[task](model, batches)
-    return size, _status("VmHWM") - before
+    return size, resident("VmHWM") - before
 
 
 def main() -> None:

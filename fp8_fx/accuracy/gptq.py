@@ -16,8 +16,8 @@ from fp8_fx.formats.format import Format, Quantized, inverse_of
 from fp8_fx.weights.packing import write
 
 _PANEL = 64  # columns whose errors reach the remaining ones in one matrix product
-# Of the median of the Hessian's diagonal, whose mean a few huge inputs would decide. It is large
-# because later inputs are never quite like those of calibration.
+# Added to the Hessian's diagonal, as a share of its median: a few huge inputs would decide a mean.
+# It is large because later inputs are never quite like those of calibration.
 _DAMPING = 0.2
 
 
@@ -54,7 +54,7 @@ def _rescales(format: Format) -> bool:
 
 
 def _weakest_first(strengths: Tensor, block_size: int) -> Tensor:
-    """The inputs of a block stay together, and their strongest speaks for them."""
+    """An order of the inputs that keeps blocks whole, and ranks each by its strongest input."""
     blocks = strengths.view(-1, block_size)
     order = blocks.amax(1).argsort(stable=True)
     return (block_size * order[:, None] + blocks[order].argsort(dim=1, stable=True)).flatten()

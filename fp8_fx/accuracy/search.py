@@ -29,7 +29,7 @@ def search_scales(values: Tensor, plain: Quantized, hessians: Tensor) -> Quantiz
 
 
 class BlockSearch:
-    """The same search for one block of inputs at a time, which tries all candidates at once.
+    """`search_scales` for one block of inputs at a time, as GPTQ needs it.
 
     `into` is a result of `search_scales`, so its row scales suit the candidates.
     """

@@ -31,9 +31,9 @@ def test_streaming_equals_converting_in_memory(build, scheme, tmp_path):
     model.save_pretrained(tmp_path / "source", max_shard_size="200KB")
     quantize(tmp_path / "source", tmp_path / "out", "--scheme", scheme, "--max-shard-size", "50KB")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
-    assert bits(fp8_fx.from_pretrained(tmp_path / "out")) == bits(
-        fp8_fx.quantize_(model, {"*": scheme})
-    )
+    loaded = fp8_fx.from_pretrained(tmp_path / "out")
+    assert bits(loaded) == bits(fp8_fx.quantize_(model, {"*": scheme}))
+    assert schemes_in(loaded) == {scheme}
 
 
 def test_the_progress_the_summary_and_the_tokenizer(source, tmp_path, capsys):
@@ -75,9 +75,9 @@ def test_a_recipe_file(encoding, source, tmp_path):
     recipe = {"*": "blockwise", "*.mlp": None}
     (tmp_path / "recipe.json").write_text(json.dumps(recipe), encoding=encoding)
     quantize(source, tmp_path / "out", "--recipe", tmp_path / "recipe.json")
-    assert bits(fp8_fx.from_pretrained(tmp_path / "out")) == bits(
-        fp8_fx.from_pretrained(source, recipe)
-    )
+    loaded = fp8_fx.from_pretrained(tmp_path / "out")
+    assert bits(loaded) == bits(fp8_fx.from_pretrained(source, recipe))
+    assert schemes_in(loaded) == {"blockwise"}
 
 
 def test_calibration_is_gptq_on_the_text(source, tmp_path, capsys):

@@ -10,7 +10,7 @@ import torch
 
 import fp8_fx
 from fp8_fx.formats.format import Quantized
-from tests.checkpoint.helpers import bits, settings
+from tests.checkpoint.helpers import bits, schemes_in, settings
 from tests.helpers import DEVICE, assert_matches, simulate
 from tests.models import tiny
 
@@ -113,6 +113,7 @@ def test_offloading_changes_no_number_and_dequantizes_no_weight(kind, scheme, mo
     for _ in range(2):
         assert torch.equal(picture(made), expected)
     assert settings(made.transformer) == converted
+    assert schemes_in(made.transformer) == {scheme, "rowwise"}  # the default, outside the blocks
 
 
 def test_a_move_keeps_a_weight_as_codes_and_scales():

@@ -93,14 +93,7 @@ def test_a_diffusion_transformer_block_by_block():
         num_attention_heads=2, joint_attention_dim=32, pooled_projection_dim=32,
         axes_dims_rope=(4, 4, 8),
     ).eval()  # fmt: skip
-    inputs = {
-        "hidden_states": torch.randn(1, 6, 4),
-        "encoder_hidden_states": torch.randn(1, 3, 32),
-        "pooled_projections": torch.randn(1, 32),
-        "timestep": torch.tensor([0.5]),
-        "img_ids": torch.randn(6, 3),
-        "txt_ids": torch.randn(3, 3),
-    }
+    inputs = tiny.flux_inputs()
     last = "single_transformer_blocks.1"
     spared = [p for name, p in model.named_parameters() if "blocks" not in name or last in name]
     expected, twin = simulate(model, spared=spared, **inputs).sample, copy.deepcopy(model)
