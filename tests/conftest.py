@@ -4,8 +4,9 @@ import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:  # Triton reads this on import.
-    os.environ["TRITON_INTERPRET"] = "1"
+# Triton reads this on import, so a process has either its interpreter or its compiler.
+INTERPRETED = os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1") == "1"
+if INTERPRETED:
     from tests import interpreter
 
     interpreter.correct()
@@ -18,6 +19,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("ptx") and INTERPRETED:
+            item.add_marker(pytest.mark.skip(reason="needs Triton's compiler: make test-ptx"))
 
 
 @pytest.fixture(autouse=True)
