@@ -1,5 +1,6 @@
 """The weight that `quantize_` leaves in a module: it looks like the original and stores FP8."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -156,6 +157,15 @@ class FP8Weight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FP8Weight({self.setting.scheme}, {list(self.shape)}, {self.dtype}, {self.device})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FP8Weight":
+        """PyTorch's own takes a tensor whose `data_ptr` is not zero to have a storage."""
+        clone = self.map(lambda tensor: copy.deepcopy(tensor, memo))
+        memo[id(self)] = clone
+        # Such as the mark that makes it a parameter.
+        marks = {name: mark for name, mark in vars(self).items() if name not in vars(clone)}
+        vars(clone).update(copy.deepcopy(marks, memo))
+        return clone.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         quantized = self.quantized.map(as_bytes)

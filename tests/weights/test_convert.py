@@ -124,6 +124,21 @@ def test_round_trips_keep_codes_and_scales(trip):
         assert_matches(each(X), simulate(original, X))
 
 
+@pytest.mark.parametrize("scheme", ["rowwise", "blockwise", "int8", "nvfp4", "mxfp4"])
+def test_a_deep_copy_has_its_own_codes_and_keeps_ties(scheme):
+    original, model = pair(32, 32, 32, recipe={"*": scheme})
+    original[1].weight, model[1].weight = original[0].weight, model[0].weight
+    model[0].weight.mark = ["of a library"]
+    clone, state, view = copy.deepcopy((model, model.state_dict(), model[0].weight.T[:, :8]))
+    model[0].weight.copy_(torch.zeros(32, 32))
+    assert clone[1].weight is clone[0].weight and clone[0].weight.mark == ["of a library"]
+    assert isinstance(clone[0].weight, nn.Parameter) and not isinstance(view, nn.Parameter)
+    assert torch.equal(view, clone[0].weight.T[:, :8])
+    model.load_state_dict(state)
+    for copied in (clone, model):
+        assert_matches(copied(X), simulate(original, X, scheme=scheme))
+
+
 def test_format_1_still_loads():
     state = torch.load(Path(__file__).with_name("state_dict_format_1.pt"), weights_only=True)
     model = fp8_fx.quantize_(mlp(4, 2))
