@@ -16,6 +16,7 @@ from fp8_fx.model import catalog
 from fp8_fx.model.records import forget
 from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
+from fp8_fx.weights.codes import guard
 from fp8_fx.weights.convert import WeightQuantizer, quantize_in_place, requantize, warn_of_leftovers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,6 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def configure(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
     """Attach a recipe and full names, so that any part compiled later follows them."""
     catalog.attach(model, recipe)
+    guard(model)
     forget(model)
     return model
 

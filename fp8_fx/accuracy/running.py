@@ -15,8 +15,9 @@ from tqdm import tqdm
 
 from fp8_fx.compat.dynamo import uncompiled
 from fp8_fx.model.catalog import attach
+from fp8_fx.weights.layers import Method
 
-_COPIED = (nn.Module, Tensor, dict, list, tuple, set, functools.partial)
+_COPIED = (nn.Module, Tensor, dict, list, tuple, set, functools.partial, Method)
 
 
 class _Detaching(TorchFunctionMode):

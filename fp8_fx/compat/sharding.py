@@ -1,9 +1,18 @@
 """DTensors and FSDP. Of any other tensor, all is local."""
 
+import sys
+import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# The functions that replace a module's parameters with shards, and what users call them.
+_SHARDERS = {
+    "fully_shard": "fully_shard",
+    "parallelize_module": "parallelize_module",
+    "_init_flat_param_and_metadata": "FullyShardedDataParallel",
+}
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -56,3 +65,12 @@ def collectives() -> tuple[Any, Any]:
 
 def is_under_fsdp(module: Any) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def running_sharder() -> str | None:
+    """The call that is sharding a module in this thread, if any. They offer a tensor no hook."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        sharder = _SHARDERS.get(frame.f_code.co_name)
+        if sharder and frame.f_globals.get("__name__", "").startswith("torch.distributed."):
+            return sharder
+    return None

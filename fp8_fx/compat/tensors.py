@@ -27,6 +27,17 @@ outside_tracing = _disable_current_modes
 
 is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
+# Newer versions have no TorchScript.
+_TRACER = torch._C._parse_dispatch_key("Tracer") if hasattr(torch.jit, "trace") else None  # type: ignore[attr-defined]
+
+
+def is_jit_tracing() -> bool:
+    """For `__torch_dispatch__`, from which the tracer hides while it runs an op."""
+    if _TRACER is None:
+        return False
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        return torch._C._dispatch_tls_is_dispatch_key_included(_TRACER)
+
 
 def never_trace(function: Callable[..., Any]) -> None:
     """Keep Dynamo out of a function and all that it calls, at no cost to each call."""

@@ -14,6 +14,7 @@ from fp8_fx.checkpoint.stored import compact
 from fp8_fx.compat.sharding import local
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.defaults import is_diffusers, is_pretrained
+from fp8_fx.weights.codes import guard
 from fp8_fx.weights.convert import add_bias, install
 from fp8_fx.weights.layers import override
 from fp8_fx.weights.packing import allocate, write
@@ -32,6 +33,8 @@ def adapt(model: nn.Module) -> None:
     """Call it after a conversion. It is safe to repeat."""
     for module in model.modules():
         is_model = is_pretrained(module) or is_diffusers(module)
+        if is_model or module is model:
+            guard(module)
         methods: list[Any] = [save_pretrained, get_memory_footprint, get_compiled_call]
         for method in methods if is_model else [fuse_projections]:
             if hasattr(type(module), method.__name__) and _is_converted(module):

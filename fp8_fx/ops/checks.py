@@ -24,6 +24,13 @@ def _require_tensor(name: str, tensor: Tensor | None, dtype: torch.dtype, *shape
         raise ValueError(f"fp8_fx.linear: {name} must be {dtype} {list(shape)}, not {found}")
 
 
+def _require_floats(name: str, tensor: Tensor | None) -> None:
+    if tensor is not None:
+        rule = f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}"
+        require(tensor.dtype in FLOATS, rule)
+        require(tensor.layout == torch.strided, f"{name} must be dense")
+
+
 def validate(problem: Problem, operands: Operands, weights: Sequence[Any], kernel: str) -> None:
     """Kernels index by the problem's sizes, so a tensor that disagrees must not reach them."""
     x, Ns, K, format = operands.x, problem.Ns, problem.K, problem.format
@@ -32,6 +39,10 @@ def validate(problem: Problem, operands: Operands, weights: Sequence[Any], kerne
     require(
         x.dtype in (*FLOATS, format.code.dtype) and problem.dtype in FLOATS, "unsupported dtype"
     )
+    for bias in operands.biases:
+        _require_floats("a bias", bias)
+    for name in ("residual", "norm_weight", "norm_bias"):
+        _require_floats(name, getattr(operands, name))
     require(len(Ns) <= MAX_SIBLINGS, f"it takes 1 to {MAX_SIBLINGS} weights")
     require(len(operands.biases) == len(weights) == len(Ns), "lists must be equally long")
     require(K and all(Ns), "weights must not be empty")

@@ -14,8 +14,9 @@ from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_transposed, own_matrices
 from fp8_fx.model.records import Reason
+from fp8_fx.weights.codes import refuse_codes
 from fp8_fx.weights.copies import fits, fp8_copies
-from fp8_fx.weights.layers import NVFP4Linear, extra_repr, override
+from fp8_fx.weights.layers import NVFP4Linear, override_layer
 from fp8_fx.weights.packing import misfit, oriented, quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -125,10 +126,10 @@ def install(
 
 
 def assign(holder: nn.Module, attribute: str, weight: nn.Parameter) -> None:
-    """Give a module a converted weight, and what it needs to load and print as converted."""
+    """Give a module a converted weight, and what it needs to load, move and print as converted."""
     if "extra_repr" not in vars(holder):
         holder.register_load_state_dict_pre_hook(convert_assigned)
-        override(holder, extra_repr)
+    override_layer(holder)
     setattr(holder, attribute, weight)
     fp8_copies.pop(holder, None)
     if local(weight).setting.weight_format == NVFP4 and type(holder) is nn.Linear:
@@ -139,6 +140,7 @@ def convert_assigned(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """Keep weights in FP8 under `load_state_dict(assign=True)`. Pickles name this function."""
+    refuse_codes(module, state, prefix)
     calibrated = prefix + "bias" in state and isinstance(state.get(prefix + "weight"), FP8Weight)
     if calibrated and isinstance(module, nn.Linear) and module.bias is None:
         add_bias(module, _no_bias(module.weight))

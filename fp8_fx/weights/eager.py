@@ -38,9 +38,11 @@ def _transpose(weight: Any) -> Tensor | None:
 def _multiply(x: Any, weight: Any, bias: Any, flipped: bool) -> Tensor | None:
     if type(x) not in _PLAIN or not hasattr(weight, "launches") or count_dispatch_modes():
         return None
+    if x.is_nested or x.layout != torch.strided:
+        return None
     if bias is not None and not (type(bias) in _PLAIN and bias.is_contiguous()):
         return None
-    form = (weight.shape, weight.stride(), flipped, x.dtype, x.shape[-1:], x.device, x.layout)
+    form = (weight.shape, weight.stride(), flipped, x.dtype, x.shape[-1:], x.device)
     form += () if bias is None else (bias.dtype, bias.shape, bias.device)  # type: ignore[assignment]
     if form not in weight.launches:
         weight.launches[form] = _describe(x, weight, bias, flipped)
@@ -66,7 +68,7 @@ def _describe(
         return None
     tensors = quantized.tensors.values()
     plain = all(type(each) is Tensor and each.is_contiguous() for each in tensors)
-    if not plain or (x.dtype, x.shape[-1:], x.layout) != (weight.dtype, (K,), torch.strided):
+    if not plain or (x.dtype, x.shape[-1:]) != (weight.dtype, (K,)):
         return None
     if (
         x.device.type not in ("cpu", "cuda")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8_fx import ops
+from fp8_fx.compat.modules import APPLY, apply_without_swapping
 from fp8_fx.compat.sharding import local
-from fp8_fx.weights.tensor import FP8Weight
+from fp8_fx.weights.tensor import NO_TORCHSCRIPT, FP8Weight
 
 
 class Method:
@@ -19,6 +21,9 @@ class Method:
 
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
         self.function, self.module = function, weakref.ref(module)
+        # PyTorch calls a layer's methods through `self`, so its classes can stay as they are.
+        if function not in _LAYER_METHODS.values():
+            _Binder.install(type(module), function.__name__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.module(), *args, **kwargs)
@@ -32,9 +37,49 @@ class Method:
         return Method, (self.function, self.module())
 
 
+class _Binder:
+    """Sits on a class, and binds a module's `Method` when it is looked up.
+
+    Nothing else keeps the model alive in `from_pretrained(a).save_pretrained(b)`. Modules without
+    a `Method` get what they got before.
+    """
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.owner, self.name, self.replaced = owner, name, vars(owner).get(name)
+
+    @classmethod
+    def install(cls, owner: type, name: str) -> None:
+        if not isinstance(vars(owner).get(name), cls):
+            setattr(owner, name, cls(owner, name))
+
+    def __get__(self, module: nn.Module | None, kind: type) -> Any:
+        # A subclass's call through `super()` must reach the class's method, not the module's.
+        is_direct = inspect.getattr_static(kind, self.name) is self
+        if module is not None and is_direct and self.name in vars(module):
+            own = vars(module)[self.name]
+            return types.MethodType(own.function, module) if isinstance(own, Method) else own
+        if self.replaced is not None:
+            return self.replaced.__get__(module, kind)
+        return getattr(super(self.owner, kind if module is None else module), self.name)
+
+    def __set__(self, module: nn.Module, value: Any) -> None:
+        vars(module)[self.name] = value
+
+    def __delete__(self, module: nn.Module) -> None:
+        if self.name not in vars(module):
+            raise AttributeError(self.name)
+        del vars(module)[self.name]
+
+
 def override(module: nn.Module, function: Callable[..., Any]) -> None:
     """Replace one module's method of that name. Libraries recognize its class, so that stays."""
     setattr(module, function.__name__, Method(function, module))
+
+
+def override_layer(module: nn.Module) -> None:
+    """For a module that holds a converted weight."""
+    for name, function in _LAYER_METHODS.items():
+        setattr(module, name, Method(function, module))
 
 
 def extra_repr(module: nn.Module) -> str:
@@ -45,6 +90,25 @@ def extra_repr(module: nn.Module) -> str:
         if isinstance(each, FP8Weight)
     ]
     return ", ".join(filter(None, [type(module).extra_repr(module), *converted]))
+
+
+def move(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    weights: Any = {name: weight for name, weight in parameters if isinstance(weight, FP8Weight)}
+    return apply_without_swapping(module, weights, *args, **kwargs)
+
+
+def refuse_script(module: nn.Module) -> nn.Module:
+    if any(isinstance(weight, FP8Weight) for weight in module.parameters(recurse=False)):
+        raise RuntimeError(NO_TORCHSCRIPT)
+    return module
+
+
+_LAYER_METHODS: dict[str, Callable[..., Any]] = {
+    "extra_repr": extra_repr,
+    APPLY: move,
+    "__prepare_scriptable__": refuse_script,
+}
 
 
 class NVFP4Linear(nn.Linear):

@@ -8,6 +8,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+
 from fp8_fx import ops
 from fp8_fx.compat.tensors import operator_name
 from fp8_fx.formats.format import E4M3, FLOATS, Quantized
@@ -48,6 +51,10 @@ def _launch(product: Product, stacked: bool) -> Any:
         return NotImplemented
     if not product.plain or (bias is not None and bias.shape != weight.shape[1:]):
         return NotImplemented
+    if (
+        x.layout != torch.strided and not x.is_mkldnn
+    ):  # A linear's output is dense for a sparse input too.
+        x = x.to_dense()
     return ops.linear(
         x=x.dequantize() if hasattr(x, "view_layout") else x,
         codes=[quantized.codes],
@@ -72,6 +79,17 @@ def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
         return _launch(product, stacked=right.stride(0) != 0)
     result = _launch(product._replace(x=right.mT, operand=left.mT), stacked=True)
     return result if result is NotImplemented else result.mT.contiguous()
+
+
+def nested_product(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A linear takes all the tokens of a nested input at once. It must not be decomposed."""
+    if operator_name(func) != "linear" or args[0].layout != torch.strided:
+        return NotImplemented
+    sequences = args[0].unbind()
+    tokens = [sequence.reshape(-1, sequence.shape[-1]) for sequence in sequences]
+    outputs = F.linear(torch.cat(tokens), *args[1:], **kwargs).split(list(map(len, tokens)))
+    pairs = zip(sequences, outputs, strict=True)
+    return torch.nested.as_nested_tensor([y.view(*x.shape[:-1], y.shape[-1]) for x, y in pairs])
 
 
 def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8_fx.compat.sharding import running_sharder
 from fp8_fx.compat.tensors import (
+    is_jit_tracing,
     make_wrapper,
     never_trace,
     no_torch_function,
@@ -23,16 +25,21 @@ from fp8_fx.formats.format import Quantized, as_bytes
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels.devices import gpu_of
 from fp8_fx.ops.usage import share_usage, usage_of
+from fp8_fx.weights.codes import are_codes, codes_error
 from fp8_fx.weights.eager import SHORTCUTS
 from fp8_fx.weights.packing import oriented, prepare, quantize_weight, write
-from fp8_fx.weights.products import PRODUCTS
+from fp8_fx.weights.products import PRODUCTS, nested_product
 
 FORMAT_VERSION = 2
-_OTHER_PRODUCTS = ("mv", "addmv", "baddbmm", "addbmm", "convolution")
+_OTHER_PRODUCTS = ("linear", "matmul", "mv", "addmv", "baddbmm", "addbmm", "convolution")
 _NOT_ONE_ARRAY = (
     "An FP8 weight is several tensors, codes and scales, so it has no single array of bytes. "
     "Save it with fp8_fx.save or torch.save. Offload it to the CPU, not to disk, or give the "
     "modules that must go to disk the recipe entry None."
+)
+NO_TORCHSCRIPT = (
+    "TorchScript would save a quantized weight without its codes and scales. "
+    "Use torch.export.export in place of torch.jit.trace and torch.jit.script."
 )
 _DEFAULT = Setting()
 Layout = tuple[Sequence[int], Sequence[int], int]
@@ -67,6 +74,11 @@ class FP8Weight(Tensor):
         # accelerate calls a parameter's type on its new value.
         if isinstance(quantized, FP8Weight):
             return torch.nn.Parameter(quantized, requires_grad)  # type: ignore[return-value]
+        if isinstance(quantized, Tensor):
+            raise TypeError(
+                "A quantized weight cannot be made from a plain tensor. Load a checkpoint into a "
+                "converted model with fp8_fx.load(model, path)."
+            )
         shape = oriented(quantized.shape, transposed)
         steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
         size, stride, offset = layout or (shape, steps, 0)
@@ -118,6 +130,7 @@ class FP8Weight(Tensor):
             _, self.codes, self.scale, self.block_scales, self.input_scale = value.quantized
             self.setting, self.transposed, self.launches = value.setting, value.transposed, {}
             return
+        _require_values(value)
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise _refusal("assigning `.data` of another shape, dtype or device")
         with torch.no_grad():
@@ -145,14 +158,20 @@ class FP8Weight(Tensor):
             each.record_stream(stream)
 
     def data_ptr(self) -> int:
-        """accelerate takes tensors with the same address for one, and a wrapper's own is zero."""
-        return self.codes.data_ptr()
+        """accelerate takes tensors with the same address for one, and a wrapper's own is zero.
+
+        It is negative, so that a kernel that is given this tensor cannot read codes as values.
+        """
+        return -self.codes.data_ptr()
 
     def storage(self) -> Any:
         """safetensors asks for this, and would fail with a message about invalid storage."""
         raise RuntimeError(_NOT_ONE_ARRAY)
 
     def numpy(self, *, force: bool = False) -> Any:
+        raise RuntimeError(_NOT_ONE_ARRAY)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(_NOT_ONE_ARRAY)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -204,12 +223,16 @@ class FP8Weight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if is_jit_tracing():
+            raise RuntimeError(NO_TORCHSCRIPT)
         shortcut = None if kwargs else SHORTCUTS.get(func)
         if shortcut and (result := shortcut(*args)) is not None:
             return result
         kwargs = kwargs or {}
         name = operator_name(func)
         handler = _HANDLERS.get(name) or (_view if func.is_view else _decompose)
+        if name in ("linear", "matmul") and any(operand.is_nested for operand in args[:2]):
+            handler = nested_product
         with torch.no_grad():
             result = handler(func, *args, **kwargs)
             if result is not NotImplemented:
@@ -217,6 +240,11 @@ class FP8Weight(Tensor):
             written = kwargs.get("out", args[0]) if schema_writes(func) else None
             if any(isinstance(each, FP8Weight) for each in tree_leaves(written)):
                 raise _refusal(f"`{name}`")
+            if sharder := running_sharder():
+                raise RuntimeError(
+                    f"{sharder} would replace quantized weights with unquantized ones. Shard the "
+                    "model first, and then call fp8_fx.quantize_ or fp8_fx.load."
+                )
             for each in args if name in PRODUCTS or name in _OTHER_PRODUCTS else ():
                 if isinstance(each, FP8Weight):
                     usage_of(each.codes).dequantized = True
@@ -250,6 +278,11 @@ def _refusal(what: str) -> RuntimeError:
         "Merge adapters or edit weights before quantize_, or load a whole new weight with "
         "load_state_dict or copy_."
     )
+
+
+def _require_values(source: Tensor) -> None:
+    if are_codes(source):
+        raise codes_error(f"This tensor of {source.dtype}")
 
 
 def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
@@ -307,6 +340,7 @@ def _pick_experts(func: Any, weight: Tensor, indices: Sequence[Any]) -> Any:
 def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not (isinstance(target, FP8Weight) and target.is_whole):
         return NotImplemented
+    _require_values(source)
     if isinstance(source, FP8Weight):
         static = source.input_scale is not None or target.input_scale is not None
         if static and source.setting.scheme == target.setting.scheme:

@@ -224,6 +224,20 @@ def fsdp_is_left_alone(mesh):
     assert [(each.scheme, "FSDP" in each.reason) for each in layers] == [(None, True)] * 2
 
 
+def sharding_after_conversion_is_refused(mesh):
+    routes = [
+        lambda model: fully_shard(model, mesh=mesh),
+        lambda model: parallelize_module(model, mesh, {"0": ColwiseParallel()}),
+        lambda model: parallelize_module(model, mesh, {"0": RowwiseParallel()}),
+    ]
+    for shard in routes:
+        whole, x = mlp(32, 32), torch.randn(3, 32)
+        model = fp8_fx.quantize_(copy.deepcopy(whole))
+        with pytest.raises(RuntimeError, match="Shard the model first"):
+            shard(model)
+        assert_matches(model[0].forward(x), fp8_linear(x, whole[0].weight, whole[0].bias))
+
+
 def ranks_choose_the_same_kernel(mesh):
     problem, rank = Problem(M=4, K=32, Ns=(16,)), mesh.get_local_rank()
     runners = dict.fromkeys(["fused a", "fused b"], functools.partial(reference.linear, problem))
@@ -247,6 +261,7 @@ def ranks_choose_the_same_kernel(mesh):
         the_bias_is_added_once,
         sequence_parallel_and_uneven_shards,
         fsdp_is_left_alone,
+        sharding_after_conversion_is_refused,
     ],
 )
 def test_on_two_ranks(ranks, check):

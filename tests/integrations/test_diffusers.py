@@ -161,3 +161,14 @@ def test_a_class_that_diffusers_lacks(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
     with pytest.raises(ValueError, match="no model 'FluxPipeline'"):
         fp8_fx.from_pretrained(tmp_path, dummy=True)
+
+
+def test_layerwise_casting_leaves_converted_weights_as_they_are():
+    original, inputs = tiny.flux(), tiny.flux_inputs()
+    model = fp8_fx.quantize_(copy.deepcopy(original))
+    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    for name, parameter in model.named_parameters():
+        if name not in settings(model):  # Biases are cast.
+            original.get_parameter(name).data = parameter.float()
+    for _ in range(2):
+        assert_matches(model(**inputs).sample.detach(), simulate(original, **inputs).sample)

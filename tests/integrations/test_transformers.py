@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import fp8_fx
@@ -173,6 +174,46 @@ def test_copies_have_their_own_methods_and_del_frees_a_model():
     finally:
         gc.enable()
     assert [each.get_memory_footprint() for each in copies] == [size, size]
+
+
+def test_a_model_needs_no_variable_to_be_saved(source, tmp_path):
+    fp8_fx.from_pretrained(source).save_pretrained(tmp_path / "out")
+    model = fp8_fx.from_pretrained(tmp_path / "out")
+    assert len(settings(model)) == 14 and bits(model) == bits(fp8_fx.from_pretrained(source))
+    size = pickle.loads(pickle.dumps(model)).get_memory_footprint()
+    assert size == model.get_memory_footprint() < tiny.qwen2().get_memory_footprint()
+
+
+def test_a_subclass_can_call_the_method_that_it_overrides():
+    class Doubled(transformers.LlamaForCausalLM):
+        def get_compiled_call(self, compile_config):
+            return super().get_compiled_call(compile_config), compile_config.backend
+
+    config = fp8_fx.quantize_(tiny.llama()).config
+    assert fp8_fx.quantize_(Doubled(config)).get_compiled_call(None)[1] == "fp8_fx"
+
+
+@pytest.mark.parametrize("route", ["resume", "best"])
+def test_trainer_does_not_take_codes_for_values(route, tmp_path):
+    model, rows = fp8_fx.quantize_(tiny.llama()), tiny.tokens()
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, save_steps=1, eval_strategy="steps", eval_steps=1, use_cpu=True,
+        load_best_model_at_end=route == "best", report_to=[], disable_tqdm=True,
+    )  # fmt: skip
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+    if route == "resume":
+        trainer.train()
+    with pytest.raises(ValueError, match=r"fp8_fx\.load"):
+        trainer.train(resume_from_checkpoint=route == "resume")
+    assert bits(fp8_fx.from_pretrained(tmp_path / "checkpoint-1")) == bits(model)
+
+
+def test_experts_that_are_saved_one_by_one_are_not_skipped_in_silence(tmp_path):
+    model = fp8_fx.quantize_(tiny.mixtral(), {"*": None, "*.experts": "rowwise"})
+    fp8_fx.save(model, tmp_path)
+    with pytest.raises(ValueError, match=r"fp8_fx\.load"):
+        model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
 
 
 @pytest.mark.parametrize("build", [tiny.llama4, tiny.dbrx, tiny.jetmoe])

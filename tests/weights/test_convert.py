@@ -139,6 +139,44 @@ def test_a_deep_copy_has_its_own_codes_and_keeps_ties(scheme):
         assert_matches(copied(X), simulate(original, X, scheme=scheme))
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_model_moves_while_a_graph_and_a_view_refer_to_its_weights(mode):
+    original, model = pair(32, 32, 32)
+    original[1].weight, model[1].weight = original[0].weight, model[0].weight
+    x, weight, before = X.clone().requires_grad_(), model[0].weight, stored(model)
+    y, view = model(x), weight.T
+    model.to("cpu")
+    assert torch.equal(*(torch.autograd.grad(z.sum(), x, None, True)[0] for z in (y, model(x))))
+    with mode():
+        model.bfloat16()
+        assert model[0].weight is weight is model[1].weight and stored(model) == before
+        for ours, theirs in zip(model, original, strict=True):
+            theirs.bias = ours.bias
+        assert_matches(model(X.bfloat16()), simulate(original, X.bfloat16()))
+    assert view.dtype == torch.float32
+    assert model.to("meta")[0].weight.codes.is_meta
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_sparse_and_nested_inputs(mode):
+    original, model = pair(32, 16)
+    expected = simulate(original, X)
+    with mode():
+        for sparse in (X.to_sparse(), X.to_sparse_csr()):
+            assert_matches(model(sparse), expected)
+        for layout in (torch.strided, torch.jagged):
+            nested = torch.nested.nested_tensor([X[:1], X[1:]], layout=layout)
+            assert_matches(torch.cat(model(nested).unbind()), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int32])
+def test_a_bias_that_no_kernel_reads_is_named(dtype):
+    weight = pair(32, 16)[1][0].weight
+    with pytest.raises(ValueError, match=f"a bias must be .*, not {dtype}"):
+        F.linear(X, weight, torch.ones(16, dtype=dtype))
+
+
 def test_format_1_still_loads():
     state = torch.load(Path(__file__).with_name("state_dict_format_1.pt"), weights_only=True)
     model = fp8_fx.quantize_(mlp(4, 2))

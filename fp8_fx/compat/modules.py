@@ -1,0 +1,44 @@
+"""How `nn.Module` moves its parameters, and keeps its hooks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# The method behind `to`, `cuda`, `bfloat16` and the like.
+APPLY = "_apply"
+
+
+def apply_without_swapping(
+    module: nn.Module,
+    weights: Mapping[str, nn.Parameter],
+    function: Callable[[Tensor], Tensor],
+    *args: Any,
+    **kwargs: Any,
+) -> nn.Module:
+    """Move a module, and treat `weights` as PyTorch treats ordinary parameters.
+
+    It would swap a tensor subclass, which fails while a view or an autograd graph refers to it.
+    """
+    parameters = module._parameters
+    try:
+        parameters.update(dict.fromkeys(weights))
+        type(module)._apply(module, function, *args, **kwargs)
+    finally:
+        parameters.update(weights)
+    for name, weight in weights.items():
+        with torch.no_grad():
+            moved = function(weight)
+        if moved is weight:
+            continue
+        if torch._has_compatible_shallow_copy_type(weight, moved):
+            weight.data = moved
+        else:  # to or from the meta device
+            parameters[name] = nn.Parameter(moved, weight.requires_grad)
+    return module
+
+
+def has_load_hook(module: nn.Module, function: Callable[..., None]) -> bool:
+    hooks = module._load_state_dict_pre_hooks.values()
+    return any(getattr(wrapper, "hook", None) is function for wrapper in hooks)
