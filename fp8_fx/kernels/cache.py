@@ -6,7 +6,8 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("FP8_FX_CACHE_DIR") or "~/.cache/fp8_fx").expanduser()
+    """Absolute, because the loader looks for a library with a bare name in other folders."""
+    return Path(os.environ.get("FP8_FX_CACHE_DIR") or "~/.cache/fp8_fx").expanduser().absolute()
 
 
 def store_file(file: Path, contents: bytes) -> bool:

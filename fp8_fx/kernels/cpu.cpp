@@ -36,9 +36,11 @@ template <class To, class From> To bits_as(From from) {
   return to;
 }
 
+// No conversion passes through a subnormal fp32 number: `torch.set_flush_denormal` makes those zero.
 float from_half(uint32_t h) {
-  float size = bits_as<float>((h & 0x7FFF) << 13);
-  size = (h & 0x7C00) == 0x7C00 ? bits_as<float>(0x7F800000 | (h & 0x3FF) << 13) : size * 0x1p112f;
+  uint32_t exponent = h & 0x7C00;
+  float size = bits_as<float>(((h & 0x7FFF) << 13) + ((exponent == 0x7C00 ? 224 : 112) << 23));
+  size = exponent ? size : float(int32_t(h & 0x3FF)) * 0x1p-24f;
   return bits_as<float>(bits_as<uint32_t>(size) | (h & 0x8000) << 16);
 }
 
@@ -53,7 +55,8 @@ inline float round_to(float value, int mantissa, float smallest_normal) {
 uint16_t to_half(float value) {
   uint16_t sign = bits_as<uint32_t>(value) >> 16 & 0x8000;
   if (!(std::fabs(value) < 65520.0f)) return sign | (value != value ? 0x7E00 : 0x7C00);
-  return sign | bits_as<uint32_t>(std::fabs(round_to(value, 10, 0x1p-14f)) * 0x1p-112f) >> 13;
+  float size = std::fabs(round_to(value, 10, 0x1p-14f));
+  return sign | (size < 0x1p-14f ? int32_t(size * 0x1p24f) : (bits_as<int32_t>(size) >> 13) - (112 << 10));
 }
 
 uint16_t to_bfloat16(float value) {
@@ -137,9 +140,13 @@ inline Sixteen decode(const uint8_t* codes) {
     Words w;
     for (int i = 0; i < 8; i++) w[i] = codes[(8 * half + i) / PACKING];
     if (CODE == E2M1) w = (w >> Words{0, 4, 0, 4, 0, 4, 0, 4}) << 4;
-    // The sign moves to the top, and the rest to where fp32's exponent ends.
-    Words moved = (w & 0x80) << 24 | (CODE == E2M1 ? (w & 0x70) << 18 : (w & 0x7F) << 20);
-    halves[half] = Floats(moved) * (CODE == E2M1 ? 0x1p126f : 0x1p112f);
+    // The exponent and mantissa move to their places in fp32, and the exponent gets its bias.
+    constexpr uint32_t ONE = 1 << 23, BIAS = CODE == E2M1 ? 126 : 112;
+    Words moved = CODE == E2M1 ? (w & 0x70) << 18 : (w & 0x7F) << 20;
+    // A subnormal code is read with the exponent 1, and then loses the leading one of that.
+    Words subnormal = Words(moved < ONE);
+    Floats size = Floats(moved + BIAS * ONE + (subnormal & ONE)) - Floats(subnormal & ((BIAS + 1) * ONE));
+    halves[half] = Floats(Words(size) | (w & 0x80) << 24);
     for (int i = 0; i < 8 && CODE == INT8; i++) halves[half][i] = int8_t(w[i]);
   }
   return {halves[0], halves[1]};

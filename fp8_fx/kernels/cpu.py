@@ -5,6 +5,7 @@ import functools
 import hashlib
 import math
 import os
+import shlex
 import struct
 import subprocess
 import tempfile
@@ -50,8 +51,9 @@ def library(format: Format, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL:
         "BLOCK_SIZE": format.block_size,
         "POWER_OF_TWO": int(format.has_power_of_two_scales),
     }
-    command = [os.environ.get("CXX", "g++"), *flags, *(f"-D{k}={v}" for k, v in defines.items())]
     try:
+        compiler = shlex.split(os.environ.get("CXX", "")) or ["g++"]  # such as "ccache g++"
+        command = [*compiler, *flags, *(f"-D{key}={value}" for key, value in defines.items())]
         # The macros name the compiler and this CPU's features, in case machines share the cache.
         macros = subprocess.run(
             [*command, "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=True
@@ -61,19 +63,30 @@ def library(format: Format, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL:
         return _built(command, cache_folder() / f"{name}.so")
     except subprocess.CalledProcessError as error:
         raise BuildError(error.stderr.decode(errors="replace")[-500:]) from None
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise BuildError(str(error)) from None
 
 
 def _built(command: list[str], file: Path) -> ctypes.CDLL:
-    if file.exists():
+    if _is_whole(file):
         return ctypes.CDLL(str(file))
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, file.name)
         subprocess.run(
             [*command, "-shared", "-fPIC", SOURCE, "-o", draft], capture_output=True, check=True
         )
-        return ctypes.CDLL(str(file if store_file(file, draft.read_bytes()) else draft))
+        contents = draft.read_bytes()
+        stored = store_file(file, contents + hashlib.sha256(contents).digest())
+        return ctypes.CDLL(str(file if stored else draft))
+
+
+def _is_whole(file: Path) -> bool:
+    """A build ends in its own digest, because loading a damaged library kills the process."""
+    try:
+        contents = file.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(contents[:-32]).digest() == contents[-32:]
 
 
 def _address(tensor: Tensor | None) -> int:

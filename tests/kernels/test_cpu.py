@@ -1,6 +1,10 @@
 """The CPU's kernels, with AVX2 where there is that, and as any other processor builds them."""
 
+import contextlib
 import dataclasses
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,6 +17,7 @@ from fp8_fx.kernels import cpu, reference
 from fp8_fx.kernels.problem import Operands, Problem
 from fp8_fx.ops import dispatch
 from fp8_fx.tuning.check import mismatch
+from fp8_fx.tuning.probe import Size
 from tests.helpers import assert_matches, simulate
 from tests.kernels.cases import CASES
 
@@ -89,3 +94,65 @@ def test_without_a_compiler_the_reference_runs_with_a_warning(compiler, monkeypa
     with pytest.warns(UserWarning, match="could not be built"):
         assert_matches(fp8_fx.quantize_(layer)(x), expected)
     assert fp8_fx.report(layer).layers[""].kernel == "reference"
+
+
+@contextlib.contextmanager
+def flushing_denormals():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The mode is that of one thread.
+    try:
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor cannot flush denormals")
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+
+
+@BUILDS
+@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_flushing_denormals_changes_nothing(scheme, tokens, flags):
+    setting, half = Setting(scheme), torch.float16
+    problem = Problem(M=tokens, K=64, Ns=(48,), input_dtype=half, dtype=half, setting=setting)
+    x = (2e-5 * torch.randn(tokens, 64)).half()  # Inputs and outputs are subnormal in fp16.
+    uneven = torch.randn(48, 64) * torch.randn(48, 64).mul(3).exp()  # So are many codes.
+    weight = setting.weight_format.quantize(uneven / uneven.abs().max())
+    scale = setting.input_format.tensor_scale(x) if setting.has_tensor_scale else None
+    operands = Operands(x, biases=[None], x_scale=scale).with_weights([weight])
+    (usual,) = cpu.runner(problem, flags)(operands)
+    with flushing_denormals():
+        (flushed,) = cpu.runner(problem, flags)(operands)
+    assert torch.equal(flushed, usual) and usual.any()
+    torch.testing.assert_close(usual, reference.linear(problem, operands)[0], rtol=0, atol=2**-24)
+
+
+@pytest.mark.parametrize("compiler", ["", "env g++"])
+def test_the_compiler_may_be_unnamed_or_have_a_wrapper(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
+    problem = Problem(M=4, K=32, Ns=(8,))
+    assert mismatch(problem, Size(4), CPU, cpu.runner(problem)) is None
+
+
+def test_the_cache_may_be_the_current_folder_and_a_damaged_build_is_replaced(tmp_path):
+    # Another process, because loading a damaged library would kill this one.
+    script = """
+import os, pathlib
+from fp8_fx.kernels import cpu, problem
+
+def build():
+    return cpu.library.__wrapped__(problem.Problem(K=1, Ns=()).format, (*cpu.FLAGS, "-O0"))
+
+build()
+(file,) = pathlib.Path().glob("*.so")
+whole = file.read_bytes()
+for number, size in enumerate([len(whole) // 2, 0]):
+    folder = pathlib.Path(str(number))  # The loader would remember a path that it has seen.
+    folder.mkdir()
+    (folder / file.name).write_bytes(whole[:size])
+    os.chdir(folder)
+    assert build().linear and len(pathlib.Path(file.name).read_bytes()) == len(whole)
+"""
+    environment = os.environ | {"FP8_FX_CACHE_DIR": "."}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
