@@ -219,18 +219,27 @@ def dynamo_graphs():
 def record_launches(monkeypatch):
     """A list that gets the name and arguments of each Triton launch."""
     from fp8_fx.kernels import linear
+    from fp8_fx.kernels.launcher import Launcher
 
     launches = []
     for name in ("fp8_linear", "fp8_quantize"):
         kernel = getattr(linear, name)
 
         def run(*args, name=name, real=kernel.run, names=kernel.arg_names, **kwargs):
-            launches.append(
-                SimpleNamespace(name=name, arguments=dict(zip(names, args, strict=True)))
-            )
-            real(*args, **kwargs)  # With no build to keep, every launch comes through here.
+            if not kwargs["warmup"]:
+                arguments = dict(zip(names, args, strict=True))
+                launches.append(SimpleNamespace(name=name, arguments=arguments))
+            return real(*args, **kwargs)
 
         monkeypatch.setattr(kernel, "run", run)
+
+    def ordinary_launch(launcher, operands, real=Launcher.launch):
+        """A launcher that has kept a build would go straight to the driver."""
+        launcher.builds.clear()
+        launcher.launches.clear()
+        return real(launcher, operands)
+
+    monkeypatch.setattr(Launcher, "launch", ordinary_launch)
     return launches
 
 

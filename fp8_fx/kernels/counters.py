@@ -6,11 +6,12 @@ captured on one stream can be replayed on several.
 """
 
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
 from torch import Tensor
+
+from fp8_fx.kernels.threads import start_thread
 
 # Offsets in int32s. Tickets are at 0; each kind of counter has its own cache line.
 DONE = 32
@@ -34,8 +35,7 @@ def counters_for(device: torch.device) -> Tensor:
         return spare.pop() if spare else torch.zeros(SIZE, dtype=torch.int32, device=device)
     if len(spare) < _RESERVE:
         # Inductor's warm-up sends this thread's allocations to a graph's private pool.
-        with ThreadPoolExecutor(1) as thread:
-            spare.extend(thread.submit(_new_arena, device).result())
+        spare.extend(start_thread(lambda: _new_arena(device)).result())
     key = (device, triton.runtime.driver.active.get_current_stream(device.index))
     if key not in _by_stream:
         _by_stream[key] = spare.pop()

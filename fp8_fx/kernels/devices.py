@@ -67,7 +67,7 @@ class GPU:
     arch: str  # such as "sm_90" or "gfx942"
     processors: int
     shared_memory: int  # bytes that one program may use
-    bandwidth: float  # bytes a second
+    bandwidth: float | None  # bytes a second, if the driver tells
     microscaling: bool = True  # False pretends that its tensor cores take no block scales.
 
     @property
@@ -117,7 +117,7 @@ def gpu_of(device: torch.device) -> GPU:
         arch, shared_memory = f"sm_{found.major}{found.minor}", found.shared_memory_per_block_optin
     # The clock is in kHz, the bus in bits, and memory transfers on both clock edges.
     bandwidth = found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 * 2
-    return GPU(found.name, arch, found.multi_processor_count, shared_memory, bandwidth)
+    return GPU(found.name, arch, found.multi_processor_count, shared_memory, bandwidth or None)
 
 
 def scheme_on(gpu: GPU, scheme: str) -> str:

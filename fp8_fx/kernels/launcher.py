@@ -63,7 +63,10 @@ class Launcher:
 
     def __init__(self, problem: Problem, gpu: GPU, **options: int) -> None:
         self.problem, self.gpu, self.is_amd = problem, gpu, not gpu.capability
-        self.options = options | ({"launch_pdl": True} if self.config.dependent_launch else {})
+        # Triton 3.9 warns unless this is given, because later versions turn it off by default.
+        self.options = options | {"enable_fp_fusion": True}
+        if self.config.dependent_launch:
+            self.options["launch_pdl"] = True
         crowded = self.config.rotation > 1 or problem.format.block_size
         if crowded and gpu.capability:
             self.options["maxnreg"] = 255  # Left to itself, the assembler spills to gain occupancy.

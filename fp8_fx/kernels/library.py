@@ -18,7 +18,7 @@ from fp8_fx.kernels.devices import GPU, gpu_of
 from fp8_fx.kernels.launch import Quantizer
 from fp8_fx.kernels.launcher import Launcher, Pointer
 from fp8_fx.kernels.linear import fp8_dequantize
-from fp8_fx.kernels.problem import Operands, Problem, Runner
+from fp8_fx.kernels.problem import Operands, Problem, Runner, aligned
 
 
 def _around(
@@ -159,9 +159,9 @@ class ScaledMM:
             scaled_mm(
                 rows,
                 weight.view(x.dtype).T,
-                row_scales,
-                scale.view(1, -1),
-                bias,
+                aligned(row_scales),
+                aligned(scale).view(1, -1),
+                None if bias is None else aligned(bias),
                 out_dtype=self.problem.dtype,
                 use_fast_accum=self.problem.setting.fast_accum,
             ).view(*operands.x.shape[:-1], -1)

@@ -63,4 +63,4 @@ def launch(tensors: Sequence[Any], eps: float, warmup: bool = False) -> Any:
     chunk = min(triton.next_power_of_2(width), 2048 if width % 16 else 8192)
     grid = (tensors[0].numel() // width,)
     options = {"grid": grid, "warmup": warmup, "num_warps": 8 if chunk > 1024 else 4}
-    return fp8_add_rms_norm.run(*tensors, eps, width, chunk, **options)
+    return fp8_add_rms_norm.run(*tensors, eps, width, chunk, enable_fp_fusion=True, **options)

@@ -18,6 +18,11 @@ KERNELS = ("auto", "fused", "split", "scaled_mm", "reference")
 # Triton takes TMA descriptors only as separate arguments, so their number is fixed.
 MAX_SIBLINGS = 3
 LARGEST_BUCKET = 8192
+ALIGNMENT = 16  # TMA and cuBLAS read from addresses that are multiples of this.
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
 def bucket(M: int) -> int:

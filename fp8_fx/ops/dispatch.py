@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import json
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels.problem import Norm, Operands, Problem, bucket
+from fp8_fx.kernels.problem import ALIGNMENT, Norm, Operands, Problem, aligned, bucket
 from fp8_fx.ops.usage import usage_of
 from fp8_fx.tuning.probe import Size
 from fp8_fx.tuning.select import Choice, choose
@@ -69,9 +70,12 @@ def launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
     if x.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(call, x, *arguments)
-    if x.data_ptr() % 16:  # TMA needs an aligned start.
-        x = x.clone()
-    operands = Operands(x, *arguments)
+    operands = Operands(aligned(x), *arguments)
+    given_codes = operands.codes
+    for codes in given_codes:
+        if codes.data_ptr() % ALIGNMENT and x.is_cuda:
+            operands = _with_aligned_codes(operands)
+            break
     share = tokens
     if operands.ends is not None:
         share = -(-tokens // len(operands.ends))
@@ -86,9 +90,18 @@ def launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
         if choice.final:
             choices[key] = choice
     outputs = choice.runner(operands)
-    for codes in operands.codes:
+    for codes in given_codes:
         usage_of(codes).launches[call, choice.name] = None
     return outputs
+
+
+def _with_aligned_codes(operands: Operands) -> Operands:
+    warnings.warn(
+        f"fp8_fx: a weight's codes do not start at a multiple of {ALIGNMENT} bytes, so each call "
+        "copies them. Give the weight memory of its own, for example with `weight.clone()`.",
+        stacklevel=2,
+    )
+    return operands._replace(codes=[aligned(codes) for codes in operands.codes])
 
 
 def _empty_outputs(call: str, x: Tensor, *_: Any) -> list[Tensor]:

@@ -45,6 +45,7 @@ _K, _N = sympy.symbols("K N", positive=True, integer=True)
 
 def seconds(gpu: GPU, scheme: str | None) -> sympy.Expr:
     """The time of a linear in M, K and N. A scheme of None means bf16."""
+    assert gpu.bandwidth is not None
     quantizes = scheme is not None and SCHEMES[scheme].inputs is not None
     bandwidth = gpu.bandwidth * _BANDWIDTH_SHARE
     weight = _K * _N * (SCHEMES[scheme].weights.bytes_per_value if scheme else 2)
@@ -56,7 +57,9 @@ def seconds(gpu: GPU, scheme: str | None) -> sympy.Expr:
 
 
 @functools.cache
-def predict(gpu: GPU, scheme: str, N: int, K: int) -> Prediction:
+def predict(gpu: GPU, scheme: str, N: int, K: int) -> Prediction | None:
+    if gpu.bandwidth is None:
+        return None
     ratio = (seconds(gpu, None) / seconds(gpu, scheme)).subs({_N: N, _K: K})
     speedup = sympy.lambdify(M, ratio, "math")
     # The ratio is piecewise rational, so powers of two bracket its last crossing of 1.

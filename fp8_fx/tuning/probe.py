@@ -61,8 +61,8 @@ class _Dice:
 def exact_operands(problem: Problem, size: Size, device: torch.device, seed: int = 0) -> Operands:
     """Random operands whose sums are exact even in a tensor core's short accumulator.
 
-    FP8 input codes are 64 times a whole number up to 7, and weight codes are -1, 0 or 1. So a
-    kernel must match the reference to the output's rounding, and a single wrong term shows.
+    FP8 input codes are 64 times a whole number up to 7, and most weight codes are -1, 0 or 1. So
+    a kernel must match the reference to the output's rounding, and a single wrong term shows.
     """
     dice, (tokens, experts) = _Dice(device, seed), size
     stack = [experts] if experts else []
@@ -154,8 +154,38 @@ def _exact_weight(problem: Problem, stack: list[int], N: int, dice: _Dice) -> Qu
         weight.codes.random_(0, 256, generator=dice.generator)
     else:
         fill(weight.codes, lambda *shape: dice.whole(-1, 1, *shape))
+        _plant_every_code(weight, dice)
     if format.block_scale and weight.block_scales is not None:
         encode = format.block_scale.encode
         low, high = (1, 4) if format.is_microscaled else (2, 8)
         fill(weight.block_scales, lambda *shape: encode(dice.whole(low, high, *shape).float() / 8))
     return weight
+
+
+def _plant_every_code(weight: Quantized, dice: _Dice) -> None:
+    """Give up to 16 rows of an 8-bit weight 16 codes each, among zeros: together, all 256.
+
+    The codes of a row share their four bits below the sign, which in e4m3 are the exponent. So few
+    terms of one size keep the sum exact.
+    """
+    N, K = weight.shape[-2:]
+    row_count, column_count = min(N // 4, 16), min(K, 16)
+    if not row_count:
+        return
+    device, code = dice.device, weight.format.code
+    first_exponent = dice.whole(0, 15, 1, 1, dtype=torch.int64)
+    exponents = (first_exponent + torch.arange(row_count, device=device)[:, None]) % 16
+    place = torch.arange(column_count, device=device)
+    bits = (place // 8 * 128 + exponents * 8 + place % 8).to(torch.uint8)
+    values = code.decode(bits.view(code.dtype)).nan_to_num(0)
+    bits = bits.where(values != 0, 0)  # Stored weights have no NaN, and on some cards no -0.
+
+    spacing = K // column_count
+    columns = place * spacing + dice.whole(0, spacing - 1, *bits.shape, dtype=torch.int64)
+    rows = slice(0, N // row_count * row_count, N // row_count)
+    weight.codes.view(torch.uint8)[..., rows, :] = bits.new_zeros(row_count, K).scatter_(
+        1, columns, bits
+    )
+    # A power of two that makes the largest code about one, so that the smallest show too.
+    largest = values.abs().amax(1, keepdim=True).clamp(min=2.0**-9)
+    weight.scale[..., rows, :] = 0.5 / (largest.view(torch.int32) & 0x7F800000).view(torch.float32)

@@ -12,6 +12,7 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels import cpu, reference
 from fp8_fx.kernels.devices import GPU, gpu_of, scheme_on
 from fp8_fx.kernels.problem import Problem, Runner
+from fp8_fx.kernels.threads import start_thread
 from fp8_fx.kernels.tiles import FEW_TOKENS, candidate_tiles, main_loop
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size
@@ -125,17 +126,31 @@ def candidates(problem: Problem, gpu: GPU, kernel: str) -> dict[str, Runner]:
 def choose_on_gpu(
     problem: Problem, size: Size, device: torch.device, kernel: str, runners: dict[str, Runner]
 ) -> Choice:
-    from fp8_fx.kernels.library import ScaledMM
-
     tuner = Tuner(problem, size, device, runners, timed=kernel == "auto")
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda":
+        return _tuned_choice(tuner)
+    if torch.cuda.is_current_stream_capturing():
         warnings.warn(
             "fp8_fx: a kernel was first used during CUDA-graph capture, where it cannot be "
             "checked or tuned. Call the model once before capturing it.",
             stacklevel=2,
         )
         return Choice(*next(iter(tuner.runners.items())), final=False)
-    exact, best = functools.partial(reference.linear, problem), tuner.choose()
+    stream = torch.cuda.current_stream(device)
+
+    def on_our_stream() -> Choice:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            return _tuned_choice(tuner)
+
+    # Inductor's warm-up sends this thread's allocations to a CUDA graph's pool, for good.
+    return start_thread(on_our_stream).result()
+
+
+def _tuned_choice(tuner: Tuner) -> Choice:
+    from fp8_fx.kernels.library import ScaledMM
+
+    exact, runners = functools.partial(reference.linear, tuner.problem), tuner.runners
+    best = tuner.choose()
     if best is None:
         return Choice("reference", exact)
     runner = runners[best]

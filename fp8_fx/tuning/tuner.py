@@ -1,19 +1,19 @@
 """The first use of a problem on a GPU: check its kernels, time them, and keep the best."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
 import sys
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from fp8_fx.kernels.devices import GPU, gpu_of
 from fp8_fx.kernels.problem import Problem, Runner
+from fp8_fx.kernels.threads import side_by_side
 from fp8_fx.tuning import cost, store
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands, probe_size
@@ -48,7 +48,7 @@ class Tuner:
 
     def choose(self) -> str | None:
         """The name of the best runner, or None if none works."""
-        best = _off_thread(self.device, self._best)
+        best = self._best()
         if best is None:
             self._warn("uses the slow reference, because no kernel works")
             return None
@@ -120,8 +120,7 @@ class Tuner:
             with torch.cuda.device(self.device), contextlib.suppress(SystemError, *BUILD_ERRORS):
                 runner.build(operands)
 
-        with ThreadPoolExecutor(min(len(runners), os.cpu_count() or 1)) as threads:
-            list(threads.map(build, runners))
+        side_by_side([functools.partial(build, runner) for runner in runners], os.cpu_count() or 1)
 
     def _time(self, names: list[str]) -> dict[str, float]:
         """Empty if memory runs out, or has run out during a check."""
@@ -141,6 +140,8 @@ def promising(
     problem: Problem, gpu: GPU, names: list[str], runners: dict[str, Runner]
 ) -> list[str]:
     """Spare the build of tiles that the cost model puts far behind the best."""
+    if gpu.bandwidth is None:
+        return names
     predicted = {
         name: cost.tiled_seconds(problem, gpu, runner.tile)
         for name, runner in runners.items()
@@ -148,17 +149,3 @@ def promising(
     }
     limit = 1.4 * min(predicted.values(), default=math.inf)
     return [name for name in names if predicted.get(name, 0) <= limit]
-
-
-def _off_thread(device: torch.device, work: Callable[[], str | None]) -> str | None:
-    """Inductor's warm-up sends this thread's allocations to a CUDA graph's pool, for good."""
-    if device.type != "cuda":
-        return work()
-    stream = torch.cuda.current_stream(device)
-
-    def on_stream() -> str | None:
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            return work()
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(on_stream).result()
