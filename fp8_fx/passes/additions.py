@@ -51,7 +51,7 @@ def _fuse_expert_biases(graph: fx.Graph) -> None:
         if (
             calls.arguments(call).biases == [None]
             and call.kwargs.get("owners", owners) is owners
-            and effects.can_move(picked, add)
+            and effects.can_repeat(picked, add)
             and nodes.same_sizes(example(table).shape, shape)
             and nodes.same_sizes(example(picked).shape, example(add).shape)
         ):

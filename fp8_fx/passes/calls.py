@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from fp8_fx import ops
-from fp8_fx.compat.graphs import is_plain
+from fp8_fx.compat.graphs import fake_mode_of, is_plain
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
@@ -116,6 +117,13 @@ def absorb(call: fx.Node, links: list[fx.Node], consumer: fx.Node) -> None:
     result = example(consumer)
     if result.dtype != example(links[-1]).dtype:
         call.update_kwarg("dtype", result.dtype)
+    for link in links[:-1]:  # Later passes ask each of them whether a gradient flows.
+        old = example(link)
+        if (old.dtype, old.requires_grad) != (result.dtype, result.requires_grad):
+            with fake_mode_of([old]):
+                link.meta["example_value"] = torch.empty_like(
+                    old, dtype=result.dtype, requires_grad=result.requires_grad
+                )
     links[-1].meta["example_value"] = result
     nodes.replace(consumer, links[-1])
 

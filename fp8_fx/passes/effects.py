@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import fx
 
+from fp8_fx.compat.graphs import is_plain
 from fp8_fx.compat.tensors import tree_leaves, written_arguments
-from fp8_fx.passes.nodes import example, name_of
+from fp8_fx.passes.nodes import example, name_of, storage_of
 
 # Python operators that write to their left operand.
 _AUGMENTED = {
@@ -33,12 +34,37 @@ _ATEN_WRAPPERS = ("torch", "torch.functional", "torch.nn.functional", "torch._te
 
 def can_move(one: fx.Node, other: fx.Node) -> bool:
     """Whether nothing between two nodes writes, or switches autograd, autocast or streams."""
+    return _written_between(one, other) == []
+
+
+def can_repeat(lookup: fx.Node, later: fx.Node) -> bool:
+    """Whether `later` can read the inputs of `lookup` in place of its result.
+
+    Unlike `can_move`, it allows writes to other tensors that the graph has made itself.
+    """
+    targets = _written_between(lookup, later)
+    if targets is None:
+        return False
+    # Inputs that were apart when the graph was traced may share memory in another call.
+    kept = [lookup, *lookup.all_input_nodes, *lookup.graph.find_nodes(op="placeholder")]
+    return all(
+        is_plain(example(target)) and all(storage_of(target) is not storage_of(x) for x in kept)
+        for target in targets
+    )
+
+
+def _written_between(one: fx.Node, other: fx.Node) -> list[fx.Node] | None:
+    """None if a call between the two has unknown effects, or switches a mode."""
+    found: list[fx.Node] = []
     node, last = sorted((one, other))
     while node is not last and (node := node.next) is not last:
-        # Calls that switch a mode return no value.
-        if node.op.startswith("call") and (example(node) is None or _targets(node) != []):
-            return False
-    return True
+        if node.op.startswith("call"):
+            # Calls that switch a mode return no value.
+            targets = None if example(node) is None else _targets(node)
+            if targets is None:
+                return None
+            found += targets
+    return found
 
 
 def written(node: fx.Node) -> list[fx.Node]:

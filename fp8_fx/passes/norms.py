@@ -35,6 +35,7 @@ def fuse_norms(graph: fx.Graph) -> None:
         vectors = [example(each) for each in (bias, norm.weight) if each is not None]
         if (
             nodes.needs_grad(last)
+            or norm.weight is add
             or not effects.can_move(total, last)
             or any(user < last for user in add.users if user not in norm.steps)
             or not all(nodes.same_sizes(example(each).shape, shape) for each in (residual, add))

@@ -5,12 +5,14 @@ y = fp8_fx.linear(rms_norm(x, w), ...)   ->   y = fp8_fx.linear(x, ..., norm="rm
 It knows RMSNorm and LayerNorm, the latter also with a diffusion model's `* (1 + scale) + shift`.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fp8_fx.compat.graphs import is_plain
+from fp8_fx.compat.tensors import tree_leaves
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels.devices import gpu_of, scheme_on
@@ -59,8 +61,11 @@ def fuse_prenorms(graph: fx.Graph) -> None:
 
 
 def _can_normalize(call: fx.Node, result: fx.Node) -> bool:
-    """Whether a node is an FP8 call that quantizes `result`, each token by itself."""
-    if calls.NOTE not in call.meta or call.kwargs.get("residual") is result:
+    """Whether a node is an FP8 call that only quantizes `result`, each token by itself."""
+    if calls.NOTE not in call.meta or "norm" in call.kwargs:  # A call has room for one norm.
+        return False
+    besides_input = tree_leaves([list(call.args[1:]), dict(call.kwargs)])
+    if any(operand is result for operand in besides_input):
         return False
     setting = Setting(
         scheme_on(gpu_of(example(result).device), str(call.kwargs.get("scheme", "rowwise")))
@@ -77,6 +82,8 @@ def norm_ending_at(result: fx.Node) -> NormMatch | None:
     """The norm of whole tokens that computes `result`, if nothing else uses its inner values."""
     norm = _match(result)
     if norm is None or not isinstance(norm.eps, float):
+        return None
+    if norm.weight in norm.steps or norm.bias in norm.steps:  # as in `n * n`
         return None
     inner = all(set(step.users) <= set(norm.steps) for step in norm.steps[:-1])
     values = [example(each) for each in (norm.x, *norm.steps, norm.weight, norm.bias) if each]
@@ -123,7 +130,9 @@ def _match(node: Any, depth: int = 0) -> NormMatch | None:
 
 def _call(node: fx.Node) -> NormMatch | None:
     x, weight = argument(node, 0, "input"), argument(node, 2, "weight")
-    if len(argument(node, 1, "normalized_shape")) != 1:
+    shape = argument(node, 1, "normalized_shape")
+    shape = example(shape) if isinstance(shape, fx.Node) else shape  # a slice of dynamic sizes
+    if not isinstance(shape, Sequence) or len(shape) != 1:
         return None
     if name_of(node) == "rms_norm":
         eps = argument(node, 3, "eps")

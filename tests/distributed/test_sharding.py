@@ -136,6 +136,17 @@ def only_a_norm_of_the_sum_is_fused(mesh):
         assert norms(fast) == fused
 
 
+@torch.no_grad()
+def a_sum_that_scales_its_own_norm(mesh):
+    def tail(h):
+        return F.rms_norm(h, (16,), None, 0.01) * h
+
+    whole, x, r = nn.Linear(32, 16), torch.randn(32), torch.randn(16)
+    model = Layer(lambda m, x, r: tail(r + m.fc(x)), fc=copy.deepcopy(whole))
+    fast = compiled(parallelize_module(model, mesh, {"fc": RowwiseParallel()}))
+    assert_matches(fast(x.chunk(2)[mesh.get_local_rank()], r), tail(r + by_rows(x, whole)))
+
+
 def the_bias_is_added_once(mesh):
     layer = nn.Linear(32, 16)
     layer.weight.data.zero_()
@@ -258,6 +269,7 @@ def ranks_choose_the_same_kernel(mesh):
         ranks_choose_the_same_kernel,
         every_scheme,
         only_a_norm_of_the_sum_is_fused,
+        a_sum_that_scales_its_own_norm,
         the_bias_is_added_once,
         sequence_parallel_and_uneven_shards,
         fsdp_is_left_alone,

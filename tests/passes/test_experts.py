@@ -95,6 +95,35 @@ def test_a_write_to_the_picked_experts_is_not_bypassed():
         assert fp8_fx.report(fast).layers["flipped"].reason
 
 
+WRITES = {
+    "the-tokens": (True, lambda x, picked, owners: x.masked_fill_(x > 1, 0)),
+    "the-picked-rows": (False, lambda x, picked, owners: picked[1:].neg_()),
+    "the-owners": (False, lambda x, picked, owners: owners.zero_()),
+}
+
+
+@pytest.mark.parametrize("target", WRITES)
+@torch.no_grad()
+def test_a_write_after_the_biases_are_picked(target):
+    fuses, write = WRITES[target]
+
+    def forward(m, x, owners):
+        ends = (owners <= torch.arange(4, device=x.device)[:, None]).sum(1, dtype=torch.int32)
+        x, owners = x.clone(), owners.clone()
+        picked = m.bias[owners]
+        write(x, picked, owners)
+        return F.grouped_mm(x, m.flipped, offs=ends).add_(picked)
+
+    model, owners = stack(forward), torch.tensor(OWNERS, device=DEVICE)
+    x, fast = torch.randn(6, 144, device=DEVICE).bfloat16(), compiled(model)
+    written, picked = x.clone(), model.bias[owners]
+    write(written, picked, owners.clone())
+    rows = zip(written, OWNERS, picked, strict=True)
+    wanted = torch.stack([fp8_linear(row, model.weight[e], bias) for row, e, bias in rows])
+    assert_matches(fast(x, owners), wanted)
+    assert fp8_fx.report(fast).layers["flipped"].fused_bias == fuses
+
+
 @pytest.mark.parametrize("form", ["grouped", pytest.param("rows", marks=pytest.mark.inductor)])
 def test_gradients_are_straight_through(form):
     model, owners = stack(FORMS[form]), torch.tensor(OWNERS, device=DEVICE)

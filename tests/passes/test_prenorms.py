@@ -34,7 +34,8 @@ NORMS = {
 def build(forward):
     vectors = {"gain": torch.randn(32), "shift": torch.randn(32)}
     linears = {name: nn.Linear(32, 16) for name in "abcd"}
-    return Layer(forward, **vectors, **linears).to(DEVICE), torch.randn(2, 3, 32, device=DEVICE) + 1
+    x = torch.randn(2, 3, 32, device=DEVICE) + 1
+    return Layer(forward, **vectors, **linears, square=torch.randn(32, 32)).to(DEVICE), x
 
 
 @pytest.mark.parametrize("kernel", ["auto", "fused"])
@@ -65,6 +66,9 @@ STAYS = {
     "input-overwritten": (overwritten, {}),
     "two-dimensions": (lambda m, x: m.a(F.layer_norm(x, (3, 32))), {}),
     "a-scale-for-each-token": (lambda m, x: m.a(F.layer_norm(x, (32,)) * x), {}),
+    "its-own-scale": (lambda m, x: m.a((n := F.layer_norm(x[:, :1], (32,))) * n), {}),
+    "its-own-shift": (lambda m, x: m.a((n := F.rms_norm(x[0, 0], (32,), m.gain)) + n), {}),
+    "also-the-bias": (lambda m, x: F.linear(n := formula(x[0, 0]), m.square, n), {}),
     "two-weights": (lambda m, x: m.a(F.rms_norm(x, (32,), m.gain) * m.shift), {}),
     "narrower-than-a-token": (lambda m, x: m.a(F.rms_norm(x.view(-1, 8), (8,)).view(-1, 32)), {}),
     "no-quantizer": (lambda m, x: m.a(F.rms_norm(x, (32,))), {"recipe": {"*": "weight_only"}}),
@@ -81,6 +85,40 @@ def test_other_norms_stay(name):
     fast, scheme = compiled(model, **options), options.get("recipe", {"*": "rowwise"})["*"]
     assert_matches(fast(x), simulate(model, x, scheme=scheme))
     assert not any("norm" in call.kwargs for call in fp8_calls(fast))
+
+
+@pytest.mark.parametrize("inner_first", [False, True])
+@torch.no_grad()
+def test_a_call_takes_only_one_of_two_chained_norms(inner_first):
+    def forward(m, x):
+        h = F.layer_norm(x, (32,), m.gain, m.shift)
+        if inner_first:
+            return m.b(h), m.a(F.layer_norm(h, (32,), m.shift, m.gain))
+        return m.a(F.layer_norm(h, (32,), m.shift, m.gain)), m.b(h)
+
+    model, x = build(forward)
+    fast = compiled(model)
+    for got, expected in zip(fast(x), simulate(model, x), strict=True):
+        assert_matches(got, expected)
+    layers = fp8_fx.report(fast).layers
+    assert [layers[name].fused.count("layer_prenorm") for name in "ab"] == [1, 0]
+
+
+@torch.no_grad()
+def test_a_norm_over_a_symbolic_width_is_fused():
+    model, x = build(lambda m, x: m.a(F.layer_norm(x, x.shape[-1:])))
+    fast = compiled(model, dynamic=True)
+    assert_matches(fast(x), simulate(model, x))
+    assert [call.kwargs["norm"] for call in fp8_calls(fast)] == ["layer"]
+
+
+def test_a_norm_stays_before_a_call_whose_residual_needs_a_gradient():
+    model, x = build(lambda m, x, r: m.a(F.rms_norm(x, (32,))).view(6, 16) + r)
+    residual = torch.randn(6, 16, device=DEVICE, requires_grad=True)
+    y = (fast := compiled(model.requires_grad_(False)))(x, residual)
+    assert_matches(y, simulate(model, x, residual))
+    assert torch.autograd.grad(y.sum(), residual)[0].eq(1).all()
+    assert "residual" in fp8_calls(fast)[0].kwargs
 
 
 def test_a_norm_that_needs_a_gradient_stays():
