@@ -1,7 +1,6 @@
 """Quantized weights as compressed-tensors stores them."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -92,12 +91,6 @@ class Compressed:
             "ignore": list(dict.fromkeys(ignored)),
             OURS: {"format_version": FORMAT_VERSION, "settings": settings},
         }
-
-
-def any_expert(layer: str) -> str:
-    """The target for one expert's layer and those of its siblings."""
-    before, after = re.split(r"\.\d+(?=(?:\.[^.\d][^.]*)*$)", layer)
-    return rf"re:{re.escape(before)}\.\d+{re.escape(after)}$"
 
 
 def _is_uniform(scale: Tensor) -> bool:

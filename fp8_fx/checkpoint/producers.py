@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +24,8 @@ OURS = "fp8_fx"
 BLOCK = BLOCKWISE_WEIGHT.block_size
 Config = Mapping[str, Any]
 _MATCH_SECONDS = 0.25
+# What `any_expert` writes.
+_EXPERTS_TARGET = re.compile(r"re:(\w|\\\.)+\\\.\\d\+(\\\.[A-Za-z_]\w*)*\$")
 _JSON_TYPES = {dict: "an object", list: "a list", int: "a whole number", str: "a text"}
 
 
@@ -58,20 +61,42 @@ class QuantConfig:
 
     def encoding(self, names: Sequence[str]) -> Encoding | None:
         """For a layer that goes by `names`: its paths, then its classes."""
-        target = _best_match(names, self.targets, self._patterns["targets"])
+        target = self._best_match(names, "targets")
         return None if target is None else self.targets[target]
 
     def quantizes(self, names: Sequence[str]) -> bool:
-        ignoring = _best_match(names, self.ignored, self._patterns["ignore"])
+        ignoring = self._best_match(names, "ignore")
         return bool(self.encoding(names)) and ignoring is None
+
+    def _best_match(self, names: Sequence[str], key: str) -> str | None:
+        for name in names:
+            for target in (name, any_expert(name)) if self.ours else (name,):
+                if target in self._lists[key]:
+                    return target
+            if target := _matching_pattern(name, self._patterns[key]):
+                return target
+        return None
+
+    @functools.cached_property
+    def _lists(self) -> dict[str, dict[str, None]]:
+        return {"targets": dict.fromkeys(self.targets), "ignore": dict.fromkeys(self.ignored)}
 
     @functools.cached_property
     def _patterns(self) -> dict[str, list[regex.Pattern[str]]]:
-        lists = {"targets": self.targets, "ignore": self.ignored}
-        return {
-            key: [_compile(key, each) for each in targets if each.startswith("re:")]
-            for key, targets in lists.items()
-        }
+        patterns: dict[str, list[regex.Pattern[str]]] = {key: [] for key in self._lists}
+        for key, targets in self._lists.items():
+            for target in targets:
+                # We write one for each layer of experts. Trying all on each name is quadratic.
+                is_looked_up = self.ours and _EXPERTS_TARGET.fullmatch(target)
+                if target.startswith("re:") and not is_looked_up:
+                    patterns[key].append(_compile(key, target))
+        return patterns
+
+
+def any_expert(layer: str) -> str:
+    """The target for one expert's layer and those of its siblings."""
+    parts = re.split(r"\.\d+(?=(?:\.[^.\d][^.]*)*$)", layer)
+    return "re:" + r"\.\d+".join(map(re.escape, parts)) + "$"
 
 
 def _compile(key: str, target: str) -> regex.Pattern[str]:
@@ -81,21 +106,16 @@ def _compile(key: str, target: str) -> regex.Pattern[str]:
         raise ValueError(f"{target!r} in {key!r} is no regular expression: {error}.") from None
 
 
-def _best_match(
-    names: Sequence[str], targets: Collection[str], patterns: Sequence[regex.Pattern[str]]
-) -> str | None:
-    for name in names:
-        if name in targets:
-            return name
-        for pattern in patterns:
-            try:
-                if pattern.match(name, timeout=_MATCH_SECONDS):
-                    return f"re:{pattern.pattern}"
-            except TimeoutError:
-                raise ValueError(
-                    f"'re:{pattern.pattern}' in 'targets' or 'ignore' takes longer than the limit "
-                    f"of {_MATCH_SECONDS} s to match {name!r}."
-                ) from None
+def _matching_pattern(name: str, patterns: Sequence[regex.Pattern[str]]) -> str | None:
+    for pattern in patterns:
+        try:
+            if pattern.match(name, timeout=_MATCH_SECONDS):
+                return f"re:{pattern.pattern}"
+        except TimeoutError:
+            raise ValueError(
+                f"'re:{pattern.pattern}' in 'targets' or 'ignore' takes longer than the limit "
+                f"of {_MATCH_SECONDS} s to match {name!r}."
+            ) from None
     return None
 
 

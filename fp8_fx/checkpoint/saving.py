@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fp8_fx.checkpoint import configs, files, hub, huggingface, names, writing
-from fp8_fx.checkpoint.compressed import Compressed, any_expert
-from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS
+from fp8_fx.checkpoint.compressed import Compressed
+from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS, any_expert
 from fp8_fx.checkpoint.warning import warn
 from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.format import Quantized

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fp8_fx.compat.dynamo import plain_name, uncompiled
 from fp8_fx.compat.sharding import is_under_fsdp
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.defaults import exemption
+from fp8_fx.model.defaults import exemption, is_task_head
 from fp8_fx.model.recipe import Recipe
 from fp8_fx.model.records import Reason
 
@@ -107,6 +107,7 @@ class Catalog:
                 self.places[id(matrix)].append(Place(layer, path, attribute))
         self.recipe = recipe
         self._attached: dict[int, Recipe] = {}
+        self._backbones: dict[str, bool] = {}
         self._checked: set[tuple[str, ...]] = set()  # the keys of recipes that fit the names
 
     @functools.cached_property
@@ -176,7 +177,8 @@ class Catalog:
     def _decide(self, place: Place, tied: bool) -> Decision:
         recipe, name = self._recipe_for(place.layer)
         rule = recipe.rule(name)
-        exempt = exemption(self.modules, place.layer, name, tied)
+        is_head = tied or is_task_head(self.modules, place.layer, self._backbones)
+        exempt = exemption(self.modules, place.layer, name, is_head)
         if exempt and rule.setting:
             why, outermost = exempt
             rule = recipe.rule(name, outermost)

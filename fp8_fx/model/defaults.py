@@ -18,35 +18,36 @@ class Exemption(NamedTuple):
 
 
 def exemption(
-    modules: Mapping[str, nn.Module], layer: str, name: str, tied: bool
+    modules: Mapping[str, nn.Module], layer: str, name: str, is_head: bool
 ) -> Exemption | None:
     """`layer` is a name in `modules`, and `name` is the same layer in the recipe's terms.
 
-    `tied` says that an embedding shares its weight.
+    `is_head` says that an embedding shares its weight, or that it scores classes.
     """
     if adapter := _ADAPTER.match(name):
         return Exemption("LoRA adapters are small and are swapped often", adapter[0])
     unwrapped = _PEFT_SUFFIX.sub("", name)
-    if tied or unwrapped.rpartition(".")[2] == "lm_head" or _is_task_head(modules, layer):
+    if is_head or unwrapped.rpartition(".")[2] == "lm_head":
         return Exemption("output heads lose too much accuracy in FP8", unwrapped)
     if router := _router_around(modules, layer, name):
         return Exemption("rounding in a router sends tokens to other experts", router)
     return None
 
 
-def _is_task_head(modules: Mapping[str, nn.Module], layer: str) -> bool:
+def is_task_head(modules: Mapping[str, nn.Module], layer: str, backbones: dict[str, bool]) -> bool:
     """Whether a linear of a transformers model lies outside its backbone and scores classes.
 
     Heads go by dozens of names, but each has an output for every token or label, or one or two.
+    `backbones` remembers which models hold no other, since finding that out visits all layers.
     """
     outputs, path = getattr(modules.get(layer), "out_features", None), layer
     while outputs and path:
         path = path.rpartition(".")[0]
         model: Any = modules.get(path)
         if is_pretrained(model):
-            scores = outputs <= 2 or outputs in _class_counts(model.config)
-            is_backbone = sum(map(is_pretrained, model.modules())) == 1
-            return scores and not is_backbone
+            if path not in backbones:
+                backbones[path] = sum(map(is_pretrained, model.modules())) == 1
+            return not backbones[path] and (outputs <= 2 or outputs in _class_counts(model.config))
     return False
 
 
