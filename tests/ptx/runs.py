@@ -1,0 +1,119 @@
+"""Which builds are executed: a sample for CI, and the slow rest."""
+
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks.cases import F16, GPUS, Case, using
+from fp8_fx.formats.schemes import SCHEMES
+from fp8_fx.tuning import check
+from fp8_fx.tuning.select import candidates
+from tests.kernels.cases import CASES
+from tests.ptx.bridge import executing
+
+ARCHS = ("sm_80", "sm_89", "sm_90", "sm_120")
+CPU = torch.device("cpu")
+_BY_NAME = {case.name: case for case in CASES}
+# Tokens, K and N. No size is a multiple of a tile's, and each K outlasts the pipeline's stages.
+SHAPES = {"decode": (1, 4352, 80), "few": (50, 1312, 70), "many": (135, 864, 272)}
+
+
+@dataclass
+class Run:
+    arch: str
+    case: Case
+    candidate: str = ""  # a word of its name; without one, the default runs
+
+    def __str__(self):
+        return "-".join(filter(None, [self.arch, self.case.name, self.candidate]))
+
+    @property
+    def gpu(self):
+        """With two processors, many tokens reach the large tiles, and programs loop over them."""
+        return replace(GPUS[self.arch], processors=2) if self.case.tokens > 64 else GPUS[self.arch]
+
+    def runners(self):
+        runners = candidates(self.case.problem, self.gpu, "auto")
+        runners.pop("scaled_mm", None)  # Its product is cuBLAS's.
+        return runners
+
+    def runner(self):
+        wanted = set(self.candidate.split())
+        return next(x for name, x in self.runners().items() if wanted <= set(name.split()))
+
+    def mismatch(self, runner=None, seed=0):
+        """How it differs from the reference, if it does. Call it while `executing`."""
+        # Otherwise the operands would depend on which tests ran before.
+        with mock.patch.object(check, "_seeds", itertools.count(seed)):
+            return check.mismatch(self.case.problem, self.case.size, CPU, runner or self.runner())
+
+
+def named(arch, name, candidate=""):
+    return Run(arch, _BY_NAME[name], candidate)
+
+
+def shaped(arch, scheme, shape, candidate=""):
+    tokens, K, N = SHAPES[shape]
+    return Run(arch, Case(f"{scheme}-{shape}", tokens, K, (N,), options=using(scheme)), candidate)
+
+
+def can_run(arch, problem):
+    """A card without FP8 runs the weight-only form of a scheme in its place."""
+    return GPUS[arch].has_fp8 or problem.weight_only or problem.format.tensor_cores == "int8"
+
+
+def sampled(values, is_in_sample):
+    """Parameters of a test, which is slow for those that are not in the sample."""
+    marks = () if is_in_sample else pytest.mark.slow
+    return pytest.param(*values, marks=marks, id="-".join(map(str, values)))
+
+
+def _scheme_runs(in_sample):
+    """The sample has one shape of each scheme on each card, and the shapes take turns.
+
+    Weight-only schemes differ little from card to card, so for them the cards take turns too.
+    """
+    rows = itertools.product(enumerate(ARCHS), enumerate(SCHEMES), enumerate(SHAPES))
+    for (arch_index, arch), (scheme_index, scheme), (shape_index, shape) in rows:
+        run = shaped(arch, scheme, shape)
+        has_turn = (arch_index + scheme_index) % len(SHAPES) == shape_index
+        if run.case.problem.weight_only:
+            has_turn = has_turn and scheme_index % len(ARCHS) == arch_index
+        if can_run(arch, run.case.problem) and has_turn == in_sample:
+            yield run
+
+
+SAMPLE = [
+    *_scheme_runs(in_sample=True),
+    shaped("sm_80", "weight_only", "decode"),
+    shaped("sm_80", "int8_weight_only", "few"),
+    shaped("sm_90", "rowwise", "many"),
+    shaped("sm_90", "rowwise", "many", "lazy_input"),
+    shaped("sm_90", "rowwise", "decode", "prefetch"),
+    named("sm_120", "decode-gated", "prefetch"),
+    named("sm_90", "decode-siblings", "split"),
+    named("sm_90", "many-precise"),
+    named("sm_90", "experts-many"),
+    named("sm_120", "experts-unsorted"),
+    named("sm_89", "experts-odd-gated"),
+    named("sm_89", "ada-many"),
+    named("sm_90", "rms-decode"),
+    named("sm_80", "weight-only-siblings"),
+    named("sm_80", "weight-only-gated", "dequantized"),
+    Run("sm_80", Case("int8_weight_only-f16", 3, 96, (70,), F16, using("int8_weight_only"))),
+]
+SAMPLE = list({str(run): run for run in SAMPLE}.values())
+_OTHERS = [*_scheme_runs(in_sample=False), *(Run(arch, case) for case in CASES for arch in ARCHS)]
+REST = [run for run in _OTHERS if can_run(run.arch, run.case.problem) and run not in SAMPLE]
+
+
+@functools.cache
+def sample_outcome(index):
+    """The mismatch of one of the sample's runs, and its launches. Two tests need these."""
+    run = SAMPLE[index]
+    with executing(run.gpu, seed=index) as bridge:
+        return run.mismatch(), bridge.records
