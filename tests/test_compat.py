@@ -1,8 +1,10 @@
 """What the package assumes of PyTorch's private APIs. Start here when a new release fails.
 
-Lowering, options and the tensor subclass hooks are tested where they are used.
+Lowering, options, moves, TorchScript, sharding and the tensor subclass hooks are tested where they
+are used.
 """
 
+import copy
 import re
 import subprocess
 import sys
@@ -29,6 +31,7 @@ from fp8_fx.compat.graphs import (
     size_hint,
 )
 from fp8_fx.compat.inductor import LateTracing
+from fp8_fx.compat.modules import has_load_hook
 from fp8_fx.compat.tensors import (
     allocator,
     is_unwritten,
@@ -64,6 +67,13 @@ def test_marking_copies_nothing_and_any_write_clears_it():
     weight.data += 1
     assert not is_unwritten(weight) and weight.data_ptr() == address
     assert version(weight) == 0 and version(weight.add_(1)) == 1
+
+
+def test_a_load_hook_is_found_also_in_a_copy():
+    model = mlp(4, 2)
+    assert not has_load_hook(model, print)
+    model.register_load_state_dict_pre_hook(print)
+    assert has_load_hook(model, print) and has_load_hook(copy.deepcopy(model), print)
 
 
 def test_operators():

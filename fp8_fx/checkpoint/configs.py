@@ -23,9 +23,13 @@ class Description:
     def write(self, folder: Path, quantization: dict[str, Any] | None) -> None:
         for name, fields in self.documents.items():
             if name == files.CONFIG:
-                fields = {x: y for x, y in fields.items() if x not in QUANTIZATION_KEYS}
+                fields = without_quantization(fields)
                 fields |= {"quantization_config": quantization} if quantization else {}
             files.write_json(folder / name, fields)
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
 
 
 def describe(model: Any, folder: Path) -> Description:

@@ -18,6 +18,8 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+# In the metadata of our shards: a digest of its tensors, and in the last one those of all.
+SHARD_ID, ALL_SHARD_IDS = "fp8_fx_shard", "fp8_fx_shards"
 MAX_JSON_BYTES, MAX_JSON_DEPTH = 64 * 2**20, 32
 _DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32,
@@ -98,11 +100,14 @@ def open_checkpoint(
     path = _main_file(path, variant) if path.is_dir() else path
     entries: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
+    shard_ids: dict[str, str | None] = {}
     with contextlib.ExitStack() as streams:
         for file in shards_in(path) if path.suffix == ".json" else [path]:
             stream = streams.enter_context(file.open("rb"))
             header, start = _header(file, stream)
-            metadata |= header.pop("__metadata__", None) or {}
+            own_metadata = header.pop("__metadata__", None) or {}
+            metadata |= own_metadata
+            shard_ids[file.name] = own_metadata.get(SHARD_ID)
             for name, fields in header.items():
                 if name in entries:
                     raise ValueError(f"{name!r} is in two shards of {path}.")
@@ -112,7 +117,20 @@ def open_checkpoint(
                 offset = start + fields["data_offsets"][0]
                 read = functools.partial(_map, stream, offset, dtype, shape)
                 entries[name] = Entry(name, dtype, shape, read)
+        if path.suffix == ".json":
+            _check_shards(path, shard_ids, set(metadata.get(ALL_SHARD_IDS, "").split()))
         yield entries, metadata
+
+
+def _check_shards(index: Path, ids: dict[str, str | None], expected: set[str]) -> None:
+    """A shard that was added to the index has no id, and neither has another producer's."""
+    if set(filter(None, ids.values())) != expected:
+        strangers = [name for name, shard_id in ids.items() if shard_id not in expected]
+        which = f" Look at {', '.join(strangers)}." if 0 < len(strangers) < len(ids) else ""
+        raise ValueError(
+            f"The shards of {index} are not those of one save.{which} "
+            "Copy all of one save's files, or save the model again."
+        )
 
 
 def shards_in(index: Path) -> list[Path]:

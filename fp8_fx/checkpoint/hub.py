@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,22 @@ from fp8_fx.model.defaults import is_pretrained
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _LICENSES = "LICENSE*"
-# The files of tokenizers, of processors, and of a SentenceTransformer's other modules.
-_COMPANIONS = (
-    "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*vocab*.json", "vocab.txt",
-    "merges.txt", "bpe.codes", "*.model", "*.spm", "*.tiktoken", "tekken.json", "normalizer.json",
-    "chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json",
-    "modules.json", "sentence_*_config.json", "config_sentence_transformers.json",
-    "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors",
+_MODULES = "modules.json"  # of a SentenceTransformer
+# What tokenizers and processors read from any folder.
+_TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tekken.json",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+    "processor_config.json", "preprocessor_config.json", _MODULES,
 )  # fmt: skip
+# These may be theirs too, or anyone's: good enough for copying, and no proof of anything.
+_LIKELY_FILES = (
+    "tokenizer*.json", "*vocab*.json", "bpe.codes", "*.model", "*.spm", "*.tiktoken",
+    "normalizer.json", "chat_template.*", "*processor_config.json", "sentence_*_config.json",
+    "config_sentence_transformers.json",
+)  # fmt: skip
+_MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")
+_COMPANIONS = (*_TOKENIZER_FILES, *_LIKELY_FILES, *_MODULE_FILES)
 _SNAPSHOT = re.compile(r"(.*)/models--([^/]+)/snapshots/([^/]+)/?(.*)")
 # On a model: the folder that it was loaded from, and whether all companions are there.
 _SOURCE = "_fp8_fx_source"
@@ -59,8 +68,21 @@ def fetch(
     return Path(root, subfolder)
 
 
-def companions_in(folder: Path) -> list[Path]:
-    return sorted({file for each in _COMPANIONS for file in folder.glob(each) if file.is_file()})
+def tokenizer_files_in(folder: Path) -> list[Path]:
+    return _matching(folder, _TOKENIZER_FILES)
+
+
+def _companions_in(folder: Path) -> list[Path]:
+    found = _matching(folder, (*_TOKENIZER_FILES, *_LIKELY_FILES, _LICENSES))
+    if (folder / _MODULES).is_file():  # A folder that it does not name may be another model's.
+        modules = (folder / _MODULES).read_text(encoding="utf-8", errors="replace")
+        found += [x for x in _matching(folder, _MODULE_FILES) if f'"{x.parent.name}"' in modules]
+    return found
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    found = {file for pattern in patterns for file in folder.glob(pattern)}
+    return sorted(filter(Path.is_file, found))
 
 
 def remember_source(model: Any, folder: Path, complete: bool) -> None:
@@ -69,7 +91,7 @@ def remember_source(model: Any, folder: Path, complete: bool) -> None:
 
 def copy_companions(model: Any, folder: Path) -> None:
     if source := source_of(model):
-        for file in (*companions_in(source), *filter(Path.is_file, source.glob(_LICENSES))):
+        for file in _companions_in(source):
             copy = folder / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)

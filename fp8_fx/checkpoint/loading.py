@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_fx.checkpoint import names, single_file
+from fp8_fx.checkpoint import names, pairing, single_file
 from fp8_fx.checkpoint.files import Entry, open_checkpoint
 from fp8_fx.checkpoint.planning import LoadPlan, Step, plan_load
 from fp8_fx.checkpoint.policy import Policy
@@ -28,6 +28,8 @@ DeviceOf = Callable[[Place], torch.device]
 
 def load(model: nn.Module, path: Path) -> None:
     with open_checkpoint(path) as (entries, metadata):
+        if path.is_dir():
+            pairing.check(path, metadata)
         if path.suffix == ".safetensors" and OURS not in metadata:
             entries, quant = single_file.read(model, entries, metadata, path.parent)
         else:

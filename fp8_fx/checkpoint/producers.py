@@ -73,8 +73,8 @@ class QuantConfig:
             for target in (name, any_expert(name)) if self.ours else (name,):
                 if target in self._lists[key]:
                     return target
-            if target := _matching_pattern(name, self._patterns[key]):
-                return target
+            if pattern := _matching_pattern(name, self._patterns[key]):
+                return pattern
         return None
 
     @functools.cached_property

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fp8_fx.checkpoint import configs, files, hub, huggingface, names, writing
+from fp8_fx.checkpoint import configs, files, hub, huggingface, names, pairing, replacing, writing
 from fp8_fx.checkpoint.compressed import Compressed
 from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS, any_expert
 from fp8_fx.checkpoint.warning import warn
@@ -50,6 +50,9 @@ def save(
     contents = _contents(catalog, places, given or {})
     described = configs.Description() if is_file else configs.describe(model, folder)
     with writing.scratch_in(folder) as scratch:
+        old = None if is_file else replacing.Existing(folder)
+        if old and old.is_unquantized() and any(x.setting for x in contents.values()):
+            warn(f"fp8_fx replaces the unquantized model in {folder} with a quantized one.")
         shards = writing.Shards(scratch, limit)
         compressed = Compressed(shards.add)
         ignored = _write_tensors(catalog, places, contents, compressed)
@@ -57,26 +60,36 @@ def save(
             compressed.misread["drop these biases"] = described.undeclared_biases
         quantization = compressed.config(ignored, is_pretrained(model) and bool(compressed.misread))
         _warn(model, quantization, compressed)
-        # The weights hold their own description, so replacing them is the one step that counts.
+        if quantization and files.CONFIG in described.documents:
+            fields = configs.without_quantization(described.documents[files.CONFIG])
+            quantization[OURS][pairing.CONFIG_ID] = pairing.config_id(fields)
+        # The weights hold their own description, so they can be read without the config.
         header = {
             "format_version": FORMAT_VERSION,
             "quantization_config": quantization,
             "exact_scales": compressed.exact,
         }
         weights = shards.finish(path.name if is_file else files.WEIGHTS, {OURS: json.dumps(header)})
-        stale = set() if is_file else writing.weight_files(folder)
+        if old is None:
+            if quantization:
+                _warn_of_a_config_beside(path)
+            writing.flush(scratch)
+            writing.move_in(scratch, weights)
+            return
         described.write(scratch, quantization)
         if add_companions:
             add_companions(scratch)
-        elif not (is_file or hub.companions_in(folder)):
+        elif not old.own_tokenizer_files():
             hub.copy_companions(model, scratch)
-        if hub.companions_in(scratch):  # A mix of two tokenizers' files would be neither.
-            stale |= set(hub.companions_in(folder))
-        stale -= {folder / each.relative_to(scratch) for each in scratch.rglob("*")}
-        writing.move_in(scratch, weights)
-        # Readers prefer the single file to an index, so it must go before the shards of either.
-        for each in sorted(stale, key=lambda each: each.name not in (files.WEIGHTS, files.INDEX)):
-            each.unlink(missing_ok=True)
+        replacing.replace(old, scratch, weights)
+
+
+def _warn_of_a_config_beside(file: Path) -> None:
+    if file.name == files.WEIGHTS and (file.parent / files.CONFIG).exists():
+        warn(
+            f"fp8_fx leaves the {files.CONFIG} beside {file} as it is, so other readers may take "
+            "the new codes for values. Save to the folder to update both."
+        )
 
 
 def _contents(

@@ -1,6 +1,7 @@
 """Put files on disk, so that a failure at any moment leaves the folder readable."""
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -9,12 +10,10 @@ from pathlib import Path
 
 import filelock
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from fp8_fx.checkpoint import files
-
-_SCRATCH = ".fp8_fx-"
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
 
 
 def parse_size(size: int | str) -> int:
@@ -28,13 +27,13 @@ def parse_size(size: int | str) -> int:
 
 @contextlib.contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """An empty hidden folder. Saves to one folder take turns, so any other is a killed save's."""
+    """An empty hidden folder. Saves take turns, so one that exists already is a killed save's."""
     folder.mkdir(parents=True, exist_ok=True)
-    scratch, lock = folder / f"{_SCRATCH}saving", folder / ".fp8_fx.lock"
+    scratch, lock = folder / ".fp8_fx-saving", folder / ".fp8_fx.lock"
     with filelock.FileLock(lock):
         try:
-            for abandoned in folder.glob(f"{_SCRATCH}*"):
-                shutil.rmtree(abandoned)
+            if scratch.exists():
+                shutil.rmtree(scratch)
             scratch.mkdir()
             yield scratch
         finally:
@@ -43,24 +42,18 @@ def scratch_in(folder: Path) -> Iterator[Path]:
                 lock.unlink()
 
 
-def move_in(scratch: Path, first: Sequence[str] = ()) -> None:
-    """Move all files into the folder above once they are on disk, starting with `first`."""
-    names = [each.relative_to(scratch) for each in scratch.rglob("*") if each.is_file()]
-    for name in names:
-        with (scratch / name).open("rb+") as stream:
+def flush(scratch: Path) -> None:
+    """Call it before `move_in`, or a power cut could leave empty files under the new names."""
+    for file in filter(Path.is_file, scratch.rglob("*")):
+        with file.open("rb+") as stream:
             os.fsync(stream.fileno())
-    for name in dict.fromkeys([*map(Path, first), *names]):
+
+
+def move_in(scratch: Path, names: Sequence[str]) -> None:
+    """Move files into the folder above, in this order."""
+    for name in names:
         (scratch.parent / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / name).replace(scratch.parent / name)
-
-
-def weight_files(folder: Path) -> set[Path]:
-    """All that could tell a reader of this folder's present weights."""
-    index, listed = folder / files.INDEX, list[Path]()
-    with contextlib.suppress(ValueError):  # No index, or one that no reader could follow.
-        listed = [each for each in files.shards_in(index) if each.suffix == ".safetensors"]
-    shards = [each for each in folder.iterdir() if _SHARD.fullmatch(each.name)]
-    return {folder / files.WEIGHTS, folder / files.MODELOPT_CONFIG, index, *listed, *shards}
 
 
 class Shards:
@@ -69,17 +62,21 @@ class Shards:
     def __init__(self, scratch: Path, limit: float) -> None:
         self.scratch, self.limit, self.total = scratch, limit, 0
         self._written: list[list[str]] = []
+        self._ids: list[str] = []
         self._pending: dict[str, Tensor] = {}
         self._size = 0
 
     def add(self, name: str, tensor: Tensor) -> None:
         if self._pending and self._size + tensor.nbytes > self.limit:
-            self._flush({})
+            self._flush(self._label())
         self._pending[name] = tensor.detach()
         self._size += tensor.nbytes
 
     def finish(self, single: str, metadata: dict[str, str]) -> list[str]:
         """Return the files' names. Moved in that order, the last one swaps in all the weights."""
+        if self._written:
+            metadata = metadata | self._label()
+            metadata[files.ALL_SHARD_IDS] = " ".join(self._ids)
         self._flush(metadata)
         count = len(self._written)
         if count == 1:
@@ -98,6 +95,15 @@ class Shards:
         index = {"metadata": {"total_size": self.total}, "weight_map": weight_map}
         files.write_json(self.scratch / files.INDEX, index)
         return [*names, files.INDEX]
+
+    def _label(self) -> dict[str, str]:
+        """The metadata that tells the pending shard from any other save's of the same name."""
+        digest, self._pending = hashlib.sha256(), _separate(self._pending)
+        for name, tensor in self._pending.items():
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        self._ids.append(digest.hexdigest()[:16])
+        return {files.SHARD_ID: self._ids[-1]}
 
     def _flush(self, metadata: dict[str, str]) -> None:
         file = self.scratch / str(len(self._written))

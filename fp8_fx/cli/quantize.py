@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from fp8_fx.api import quantize_
-from fp8_fx.checkpoint import files, hub, loading, names, saving, streaming, writing
+from fp8_fx.checkpoint import files, hub, loading, names, replacing, saving, streaming, writing
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.integrations.pretrained import planned
 from fp8_fx.model.catalog import Catalog, Place
@@ -57,8 +57,7 @@ def _quantize(arguments: argparse.Namespace) -> str:
     out, limit = arguments.out.expanduser(), writing.parse_size(arguments.max_shard_size)
     if out.is_file() or out.suffix == ".safetensors":
         raise ValueError(f"OUT must be a folder, and {out} is a file.")
-    if out.resolve() == Path(arguments.source, arguments.subfolder or "").expanduser().resolve():
-        raise ValueError("OUT is SOURCE, whose weights would be lost. Name another folder.")
+    _check_apart(Path(arguments.source, arguments.subfolder or "").expanduser(), out)
     recipe = _recipe(arguments)
     text = _text(arguments.calibration) if arguments.calibration else None
     options = {"revision": arguments.revision, "subfolder": arguments.subfolder}
@@ -78,6 +77,21 @@ def _quantize(arguments: argparse.Namespace) -> str:
     catalog, tokens = Catalog({"": model}), sum(each["input_ids"].numel() for each in batches)
     settings = {place: getattr(weight, "setting", None) for place, weight in catalog.linears()}
     return f"Calibrated on {tokens:,} tokens.\n{_summary(catalog, settings, before, out)}"
+
+
+def _check_apart(source: Path, out: Path) -> None:
+    if not (source.is_dir() and out.is_dir()):
+        return
+    if source.samefile(out):
+        raise ValueError("OUT is SOURCE, whose weights would be lost. Name another folder.")
+    for file in filter(Path.is_file, sorted(source.iterdir())):
+        target = file
+        while target.is_symlink():  # Each link of a chain counts, not only its end.
+            target = target.parent / target.readlink()
+            if target.parent.samefile(out):
+                raise ValueError(
+                    f"{file} is a link into OUT, so SOURCE could be lost. Name another folder."
+                )
 
 
 def _recipe(arguments: argparse.Namespace) -> dict[str, Any] | None:
@@ -139,7 +153,7 @@ def _summary(
         + (f" ({names.listed(left)})" if scheme == "unquantized" else "")
         for scheme, count in weights.most_common()
     ]
-    shards = [x for x in writing.weight_files(out) if x.suffix == ".safetensors" and x.exists()]
+    shards = [x for x in replacing.weight_files(out) if x.suffix == ".safetensors"]
     after = sum(each.stat().st_size for each in shards)
     sizes = f"{after / 1e6:,.1f} MB in {len(shards)} file{'s' * (len(shards) != 1)}"
     return "\n".join([*lines, f"Wrote {out}: {sizes}, from {before / 1e6:,.1f} MB."])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_fx.checkpoint import files, hub, loading
+from fp8_fx.checkpoint import files, hub, loading, pairing
 from fp8_fx.checkpoint.dummy import random_entries
 from fp8_fx.checkpoint.planning import LoadPlan
 from fp8_fx.checkpoint.producers import read_config
@@ -77,6 +77,7 @@ def planned(
     building.check_folder(folder)
     nothing: Any = contextlib.nullcontext(({}, {}))
     with nothing if dummy else files.open_checkpoint(folder, variant) as (entries, metadata):
+        pairing.check(folder, metadata)
         quant = read_config(folder, metadata)
         model = building.build(folder, dtype or older_dtype, entries, options)
         if is_pretrained(model):

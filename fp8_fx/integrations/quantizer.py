@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
@@ -51,7 +52,7 @@ class _Quantizer(HfQuantizer):
         if stored := kwargs.get("checkpoint_files"):
             folder = Path(stored[0]).parent
             # transformers skips a format that it does not know, and would load codes as values.
-            if read_config(folder, {}):
+            if read_config(folder, _metadata_of(Path(stored[-1]))):
                 raise ValueError(f"{folder} is quantized already. Use fp8_fx.from_pretrained.")
             hub.remember_source(model, folder, complete=False)
         catalog = attach(model, self.quantization_config.recipe)
@@ -83,6 +84,14 @@ class _Quantizer(HfQuantizer):
         warn_of_leftovers(Catalog({"": model}))
         adapt(model)
         return model
+
+
+def _metadata_of(file: Path) -> dict[str, str]:
+    """Ours says that the weights are quantized, even if the config beside them does not."""
+    if file.suffix != ".safetensors":
+        return {}
+    with safetensors.safe_open(file, "numpy") as opened:
+        return opened.metadata() or {}
 
 
 class _Quantize(ConversionOps):

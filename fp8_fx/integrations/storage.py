@@ -19,8 +19,8 @@ def save(
 ) -> None:
     """Write `model` in the compressed-tensors format: to a folder, or to a `.safetensors` file.
 
-    `max_shard_size` is bytes, or a text such as "5GB". A failure leaves an earlier checkpoint at
-    `path` as it was.
+    `max_shard_size` is bytes, or a text such as "5GB". A failure while writing leaves an earlier
+    checkpoint at `path` as it was.
     """
     module, path = _module(model), Path(path).expanduser()
     if path.suffix != ".safetensors" and (backbone := containers.sentence_backbone(module)):

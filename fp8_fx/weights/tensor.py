@@ -184,7 +184,8 @@ class FP8Weight(Tensor):
         # Such as the mark that makes it a parameter.
         marks = {name: mark for name, mark in vars(self).items() if name not in vars(clone)}
         vars(clone).update(copy.deepcopy(marks, memo))
-        return clone.requires_grad_(self.requires_grad)
+        clone.requires_grad_(self.requires_grad)
+        return clone
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         quantized = self.quantized.map(as_bytes)

@@ -75,12 +75,13 @@ def test_a_folder_holds_one_whole_model_at_every_step_of_a_save(
 
 
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
-    for name in (".fp8_fx-saving", ".fp8_fx-k3j2"):
+    for name in (".fp8_fx-saving", ".fp8_fx-cache"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "0").write_bytes(b"half")
     (tmp_path / "notes.txt").write_text("mine")
     fp8_fx.save(fp8_fx.quantize_(tiny.llama()), tmp_path)
     assert listing(tmp_path) == [
+        ".fp8_fx-cache",
         "config.json",
         "generation_config.json",
         "model.safetensors",

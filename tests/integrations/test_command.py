@@ -1,7 +1,10 @@
 """`fp8-fx quantize`."""
 
 import json
+import shutil
+import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import transformers
@@ -121,3 +124,45 @@ def test_an_error_is_one_line_and_writes_nothing(arguments, content, cause, sour
         )
     assert exit.value.code.startswith("fp8-fx: ") and "\n" not in exit.value.code
     assert cause in exit.value.code and not (tmp_path / "out").exists()
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_other_models_and_files_in_out_are_kept(source, tmp_path):
+    models = tmp_path / "models"
+    for name in ("7b_chat", "13b_chat"):
+        shutil.copytree(source, models / name)
+    for name in ("xgb.model", "my_vocab.json", "model-00001-of-00009.safetensors"):
+        (models / name).write_text("mine")
+    before = contents(models)
+    for scheme in ("rowwise", "blockwise"):
+        quantize(models / "7b_chat", models, "--scheme", scheme)
+        assert before.items() <= contents(models).items()
+        assert schemes_in(fp8_fx.from_pretrained(models)) == {scheme}
+    quantize(models, tmp_path / "out")
+    assert not (tmp_path / "out" / "7b_chat").exists()
+
+
+def test_an_unquantized_model_in_out_is_replaced_with_a_warning(source, tmp_path, capsys):
+    shutil.copytree(source, tmp_path / "out")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        quantize(source, tmp_path / "out")
+    assert "replaces the unquantized model" in capsys.readouterr().err
+    assert schemes_in(fp8_fx.from_pretrained(tmp_path / "out")) == {"rowwise"}
+
+
+@pytest.mark.parametrize("links", [1, 2])
+def test_a_source_that_links_into_out_is_refused(links, source, tmp_path):
+    folders = [source]
+    for number in range(links):
+        folders.append(tmp_path / str(number))
+        folders[-1].mkdir()
+        for file in source.iterdir():
+            (folders[-1] / file.name).symlink_to(Path("..", folders[-2].name, file.name))
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match="is a link into OUT"):
+        quantize(folders[-1], folders[-2])
+    assert contents(tmp_path) == before
