@@ -50,9 +50,6 @@ def save(
     contents = _contents(catalog, places, given or {})
     described = configs.Description() if is_file else configs.describe(model, folder)
     with writing.scratch_in(folder) as scratch:
-        old = None if is_file else replacing.Existing(folder)
-        if old and old.is_unquantized() and any(x.setting for x in contents.values()):
-            warn(f"fp8_fx replaces the unquantized model in {folder} with a quantized one.")
         shards = writing.Shards(scratch, limit)
         compressed = Compressed(shards.add)
         ignored = _write_tensors(catalog, places, contents, compressed)
@@ -70,12 +67,13 @@ def save(
             "exact_scales": compressed.exact,
         }
         weights = shards.finish(path.name if is_file else files.WEIGHTS, {OURS: json.dumps(header)})
-        if old is None:
+        if is_file:
             if quantization:
                 _warn_of_a_config_beside(path)
             writing.flush(scratch)
             writing.move_in(scratch, weights)
             return
+        old = replacing.Existing(folder)
         described.write(scratch, quantization)
         if add_companions:
             add_companions(scratch)

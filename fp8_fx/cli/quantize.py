@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from fp8_fx.api import quantize_
 from fp8_fx.checkpoint import files, hub, loading, names, replacing, saving, streaming, writing
+from fp8_fx.checkpoint.warning import warn
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.integrations.pretrained import planned
 from fp8_fx.model.catalog import Catalog, Place
@@ -63,6 +64,8 @@ def _quantize(arguments: argparse.Namespace) -> str:
     options = {"revision": arguments.revision, "subfolder": arguments.subfolder}
     first_recipe = recipe if text is None else {"*": None}
     with planned(arguments.source, first_recipe, False, False, None, options) as plan:
+        if replacing.Existing(out).is_unquantized():  # Before the work, in time for Ctrl-C.
+            warn(f"fp8_fx replaces the unquantized model in {out} when it is done.")
         model = plan.catalog.modules[""]
         before = sum(x.entry.empty().nbytes for step in plan.steps for x in step.weight.parts)
         if text is None:

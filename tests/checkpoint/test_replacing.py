@@ -1,6 +1,5 @@
 """A save over a folder loses no other file, and no mix of two saves loads."""
 
-import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -144,9 +143,7 @@ def test_a_kill_at_any_step_gives_the_new_model_or_an_error(quantized, size, tmp
     folder, new = tmp_path / "out", fp8_fx.quantize_(llama(3))
     old = fp8_fx.quantize_(llama(2)) if quantized else llama(2)
     old.save_pretrained(folder, max_shard_size=size or "1GB")
-    warns = pytest.warns(UserWarning, match="replaces the unquantized")
-    with contextlib.nullcontext() if quantized else warns:
-        states = states_of_a_save(new, folder, size, monkeypatch)
+    states = states_of_a_save(new, folder, size, monkeypatch)
     finished = [state for state in states if contents(folder).items() <= contents(state).items()]
     assert 0 < len(finished) < len(states) - 1
     for state in states:
