@@ -26,7 +26,13 @@ class Method:
             _Binder.install(type(module), function.__name__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module(), *args, **kwargs)
+        module = self.module()
+        if module is None:
+            raise ReferenceError(
+                "This method belongs to a converted layer that was freed. Copy such a layer with "
+                "copy.deepcopy, not copy.copy."
+            )
+        return self.function(module, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:

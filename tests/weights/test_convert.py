@@ -177,6 +177,12 @@ def test_a_bias_that_no_kernel_reads_is_named(dtype):
         F.linear(X, weight, torch.ones(16, dtype=dtype))
 
 
+def test_a_shallow_copy_that_outlives_its_layer_names_the_remedy():
+    shallow = copy.copy(fp8_fx.quantize_(nn.Linear(32, 16)))
+    with pytest.raises(ReferenceError, match="deepcopy"):
+        shallow.bfloat16()
+
+
 def test_format_1_still_loads():
     state = torch.load(Path(__file__).with_name("state_dict_format_1.pt"), weights_only=True)
     model = fp8_fx.quantize_(mlp(4, 2))
