@@ -107,6 +107,7 @@ def test_gpt_oss_as_it_was_released(gpt_oss):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         gpt_oss, dtype=torch.float32, quantization_config=dequantizing
     )
+    torch.nn.Module.float(theirs)  # 5.17 decodes experts to bf16, which holds them exactly.
     ours, x = fp8_fx.from_pretrained(gpt_oss, dtype=torch.float32), tiny.tokens()
     before = launch_count()
     for run in (ours, compiled(ours)):
