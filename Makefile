@@ -2,25 +2,43 @@ PYTHON ?= python3
 VENV ?= .venv
 # The oldest supported versions get an environment of their own.
 OLDEST_VENV ?= .venv-oldest
+OLDEST = "torch==2.11.*" "triton==3.6.*" "transformers==5.17.*"
+TORCH_VERSIONS ?= 2.11 2.12 2.13 2.14 2.15 2.16
 WORKERS ?= auto
-KERNEL_TESTS = tests/kernels/test_kernels.py tests/kernels/test_gpu.py
-BACKEND_TESTS = tests/backend/test_values.py tests/backend/test_schemes.py \
-	tests/backend/test_gpu.py tests/passes/test_experts.py tests/passes/test_prenorms.py
+PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-oldest lint gpu-check gpu-check-dry gpu-present
+.PHONY: demo test test-oldest test-versions test-ptx test-stand-in lint
+.PHONY: gpu-check gpu-check-dry gpu-present
 .NOTPARALLEL:
+.SECONDARY:
 
 demo: $(VENV)/installed-transformers
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+# These two need Triton's compiler in place of its interpreter, and so processes of their own.
+test-ptx: $(VENV)/installed-dev
+	TRITON_INTERPRET=0 $(VENV)/bin/python $(PYTEST) tests/ptx $(ARGS)
+
+test-stand-in: $(VENV)/installed-dev
+	$(VENV)/bin/python -m tests.stand_in $(PYTEST) tests/stand_in $(ARGS)
 
 test-oldest: $(OLDEST_VENV)/installed
-	$(OLDEST_VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal \
-		-k "not (others or second_process or triton_is_absent or shuffled or (candidate and many))" \
-		tests/backend/test_compile.py tests/kernels tests/distributed/test_sharding.py \
-		tests/passes/test_experts.py tests/test_ops.py tests/test_compat.py $(ARGS)
+	$(OLDEST_VENV)/bin/python $(PYTEST) \
+		-k "not (test_targets and others or shuffled or (candidate and many))" \
+		tests/backend tests/weights tests/passes tests/checkpoint tests/integrations \
+		tests/released tests/kernels tests/distributed/test_sharding.py \
+		tests/test_everyday.py tests/test_ops.py tests/test_compat.py $(ARGS)
+	TRITON_INTERPRET=0 $(OLDEST_VENV)/bin/python $(PYTEST) --no-skips tests/ptx $(ARGS)
+	$(OLDEST_VENV)/bin/python -m tests.stand_in $(PYTEST) --no-skips tests/stand_in $(ARGS)
+
+test-versions: $(addprefix test-torch-,$(TORCH_VERSIONS))
+
+test-torch-%: .venv-torch%/installed
+	.venv-torch$*/bin/python $(PYTEST) tests/test_everyday.py tests/released tests/test_compat.py $(ARGS)
+	.venv-torch$*/bin/python -m tests.stand_in $(PYTEST) -m everyday tests/stand_in $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
@@ -29,29 +47,21 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/lint-imports
 
 # These install nothing. $(PYTHON) needs torch, Triton, transformers, diffusers, pytest-xdist and
-# hypothesis, and torchao for the peers. Each part stops at the limit, and keeps what it has measured.
-LIMIT ?= timeout 470
-PARTS ?= kernels backend llama layers schemes flux moe experts blocks
-GPU_PYTEST = $(LIMIT) $(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal
+# hypothesis, and torchao for the peers. gpu-check-1, -2 and -3 each end within ten minutes.
+# LIMIT is a command to put in front, such as "timeout 300".
+GPU_CHECK = -m benchmarks.gpu_check
 
-gpu-check: $(addprefix gpu-check-,$(PARTS))
+gpu-check:
+	$(LIMIT) $(PYTHON) $(GPU_CHECK) $(PARTS) $(ARGS)
+
+gpu-check-%:
+	$(LIMIT) $(PYTHON) $(GPU_CHECK) $* $(ARGS)
+
+gpu-check-dry:
+	$(PYTHON) -m tests.stand_in $(GPU_CHECK) --dry-run --out out/dry-run.json $(PARTS) $(ARGS)
 
 gpu-present:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU: try make gpu-check-dry'"
-
-gpu-check-kernels: gpu-present
-	$(GPU_PYTEST) $(KERNEL_TESTS)
-
-gpu-check-backend: gpu-present
-	$(GPU_PYTEST) $(BACKEND_TESTS)
-
-# A benchmark that runs out of time does not stop the next one.
-gpu-check-%: gpu-present
-	$(LIMIT) $(PYTHON) -m benchmarks.gpu $* $(ARGS) || test $$? = 124
-
-gpu-check-dry:
-	$(PYTHON) -m pytest -q --collect-only $(KERNEL_TESTS) $(BACKEND_TESTS)
-	$(PYTHON) -m benchmarks.gpu --dry-run $(ARGS)
 
 # uv installs torch's gigabytes several times faster than pip.
 define install
@@ -65,5 +75,9 @@ $(VENV)/installed-%: pyproject.toml
 	touch $@
 
 $(OLDEST_VENV)/installed: pyproject.toml
-	$(call install,$(OLDEST_VENV),"torch==2.11.*" "triton==3.6.*" --editable ".[test]")
+	$(call install,$(OLDEST_VENV),$(OLDEST) --editable ".[dev]")
+	touch $@
+
+.venv-torch%/installed: pyproject.toml
+	$(call install,.venv-torch$*,"torch==$*.*" --editable ".[test]")
 	touch $@

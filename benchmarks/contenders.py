@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import fp8_fx
 from fp8_fx import ops
 from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.kernels.devices import gpu_of
 
 PEERS = ("torchao", "merged", "scaled_mm")
 OTHER_SCHEMES = tuple(name for name in SCHEMES if name != "rowwise")
@@ -128,11 +129,17 @@ CONTENDERS: dict[str, tuple[Callable[[nn.Module], Any], dict[str, Any]]] = {
 }
 
 
-def available(device: torch.device) -> list[str]:
-    missing = [] if importlib.util.find_spec("torchao") else ["torchao", "merged"]
-    return [
-        name for name in CONTENDERS if name not in (missing if device.type == "cuda" else PEERS)
-    ]
+def obstacle(name: str) -> str | None:
+    """Why a contender cannot run on this machine."""
+    if name in ("torchao", "merged") and importlib.util.find_spec("torchao") is None:
+        return "torchao is not installed"
+    if name in PEERS and not gpu_of(torch.device("cuda")).has_fp8:
+        return "this card has no FP8 tensor cores"
+    return None
+
+
+def available(*names: str) -> list[str]:
+    return [name for name in names if obstacle(name) is None]
 
 
 def prepare(name: str, module: nn.Module) -> nn.Module:

@@ -1,4 +1,7 @@
-"""What fp8_fx costs on the host, measured on a CPU: binding, passes and launching."""
+"""What fp8_fx costs on the host: binding, passes and launching.
+
+Without a GPU, run `python -m tests.stand_in -m benchmarks.host`.
+"""
 
 import gc
 import time
@@ -10,13 +13,12 @@ from unittest import mock
 import torch
 from torch import nn
 
-from benchmarks.launching import stand_in_driver
 from fp8_fx import ops
 from fp8_fx.backend import compile_graph
 from fp8_fx.compat import inductor
 from fp8_fx.formats.format import as_bytes
 from fp8_fx.kernels import launch
-from fp8_fx.kernels.devices import H100
+from fp8_fx.kernels.devices import gpu_of
 from fp8_fx.kernels.problem import Problem
 from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.tuning.probe import Size, exact_operands
@@ -45,16 +47,17 @@ def binding_and_passes(layers: int) -> None:
 
 
 def dispatch(M: int) -> None:
-    """The op as Inductor's code calls it, with all Python up to the driver, Triton's included."""
+    """The op as Inductor's code calls it, with everything up to the driver."""
     problem = Problem(M=M, K=4096, Ns=(4096,), biases=(torch.bfloat16,))
-    x, codes, scales, biases, *_ = exact_operands(problem, Size(M), torch.device("cpu"))
+    x, codes, scales, biases, *_ = exact_operands(problem, Size(M), torch.device("cuda", 0))
     arguments = ops.describe(problem, "fused"), x, [as_bytes(codes[0])], scales, biases
     op = torch.ops.fp8_fx.launch.default
     library = torch.library.Library(f"fp8_fx_benchmark_{M}", "DEF")
     library.define(str(op._schema).removeprefix("fp8_fx::"))
     library.impl("launch", lambda *_: [], "CompositeExplicitAutograd")
     empty = getattr(torch.ops, f"fp8_fx_benchmark_{M}").launch.default
-    launcher = launch.Fused(problem, H100, candidate_tiles(problem, H100)[0])
+    gpu = gpu_of(x.device)
+    launcher = launch.Fused(problem, gpu, candidate_tiles(problem, gpu)[0])
     ops.choices[arguments[0], M, x.device] = Choice("fused", launcher)
 
     def ordinary() -> None:
@@ -72,8 +75,7 @@ def dispatch(M: int) -> None:
         "at new addresses": at_new_addresses,
         "by Triton's ordinary launch": ordinary,
     }
-    with stand_in_driver(lambda *_: None):
-        rounds = [[microseconds(call, 300) for call in calls.values()] for _ in range(5)]
+    rounds = [[microseconds(call, 300) for call in calls.values()] for _ in range(5)]
     times = [min(each) for each in zip(*rounds, strict=True)]
     cells = (
         f"{name} {x:.1f} µs ({x / times[0]:.1f}×)" for name, x in zip(calls, times, strict=True)

@@ -1,11 +1,12 @@
 """Whole models of transformers and diffusers, with random weights, set up as the README says."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks.cells import DEVICE, Cell, Work
 from benchmarks.contenders import CONTENDERS
@@ -40,6 +41,27 @@ def _linears(model: nn.Module) -> int:
     return sum(x.weight.numel() for x in model.modules() if isinstance(x, nn.Linear))
 
 
+class _Overrun(Exception):
+    """On the stand-in driver, some versions of `generate` never read that they are done."""
+
+
+def generate(model: Any, prompt: Tensor, steps: int) -> None:
+    def check_length(tokens: Tensor, scores: Tensor) -> Tensor:
+        if tokens.shape[1] >= prompt.shape[1] + steps:
+            raise _Overrun
+        return scores
+
+    with contextlib.suppress(_Overrun):
+        model.generate(
+            prompt,
+            min_new_tokens=steps,
+            max_new_tokens=steps,
+            do_sample=False,
+            pad_token_id=0,
+            logits_processor=[check_length],
+        )
+
+
 def generate_cells(
     label: str, fields: dict[str, Any], name: str, small: bool = False
 ) -> Iterator[Cell]:
@@ -63,8 +85,7 @@ def generate_cells(
     )
     model.generation_config.update(cache_implementation="static", compile_config=compiling)
     prompt = torch.randint(config.vocab_size, (1, PROMPT), device=DEVICE)
-    lengths = {"min_new_tokens": steps, "max_new_tokens": steps}
-    run = functools.partial(model.generate, prompt, **lengths, do_sample=False, pad_token_id=0)
+    run = functools.partial(generate, model, prompt, steps)
     yield Cell({"model": f"{label}, generate"}, 1, {name: run}, work, captured=False)
 
 

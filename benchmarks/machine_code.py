@@ -74,7 +74,7 @@ def facts(kernel: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def compiling_for(gpu: GPU, **more: Any) -> Iterator[None]:
+def compiling_for(gpu: GPU) -> Iterator[None]:
     """Give Triton a driver that only names its target. Each card is a device of its own."""
     target = (
         GPUTarget("cuda", gpu.capability, 32) if gpu.capability else GPUTarget("hip", gpu.arch, 64)
@@ -83,7 +83,6 @@ def compiling_for(gpu: GPU, **more: Any) -> Iterator[None]:
         get_current_target=lambda: target,
         get_current_device=lambda: list(GPUS).index(gpu.arch),
         get_current_stream=lambda device: 0,
-        **more,
     )
     triton.runtime.driver.set_active(driver)
     yield

@@ -1,4 +1,4 @@
-"""Tables and a chart from the JSON that `benchmarks.gpu` writes."""
+"""Tables and a chart from the JSON that `make gpu-check` writes."""
 
 import argparse
 import json
@@ -22,7 +22,8 @@ def speedups(row: dict[str, Any], ours: str) -> tuple[float, float]:
 
 
 def _table(first: str, rows: dict[str, dict[str, Any]], unit: float, digits: int) -> list[str]:
-    names = [name for name in CONTENDERS if any(name in r["microseconds"] for r in rows.values())]
+    tried = {name for row in rows.values() for name in [*row["microseconds"], *row["failed"]]}
+    names = [name for name in CONTENDERS if name in tried]
     headings = [
         first,
         *names,
@@ -50,6 +51,8 @@ def as_markdown(results: dict[str, Any]) -> str:
     experts = {f"{r['tokens']}, {r['experts']}": r for r in results["rows"] if "experts" in r}
     if experts:
         lines += ["", *_table("rows, experts × K×N, µs", experts, 1, 1)]
+    if notes := results.get("notes"):
+        lines += ["", *(f"- No figures for {subject}: {why}" for subject, why in notes.items())]
     return "\n".join(lines)
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -15,12 +16,49 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail each test that is skipped")
+    parser.addoption(
+        "--skip-missing-packages",
+        action="store_true",
+        help="skip each file that imports a package that is not installed",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    pattern = r"No module named '(?!fp8_fx|tests|benchmarks)\w+'"
+    missing = re.search(pattern, report.longreprtext)
+    if missing and collector.config.getoption("--skip-missing-packages"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("ptx") and INTERPRETED:
             item.add_marker(pytest.mark.skip(reason="needs Triton's compiler: make test-ptx"))
+        if "DEVICE" in vars(item.module):  # Such tests use a GPU if there is one.
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _gpu_memory_returned():
+    yield
+    if torch.cuda.is_initialized():  # Other test processes share the card.
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

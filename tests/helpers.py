@@ -1,7 +1,12 @@
 import functools
+import os
+import re
+import subprocess
+import sys
 import threading
 import weakref
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +21,18 @@ from fp8_fx.ops import dispatch
 from fp8_fx.weights import copies
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, cwd=ROOT, **variables):
+    """What another process prints. It gets `variables` beside this one's environment."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.check_output(command, text=True, cwd=cwd, env=os.environ | variables)
+
+
+def snippets(page):
+    """The Python examples of a Markdown file."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
 
 
 def launch_count():
@@ -104,7 +121,7 @@ def rounded(values, scheme="rowwise", height=1, static=None, ue8m0=False):
     values = values.detach().float()
     if not values.numel():
         return values.double()
-    largest = values[values.isfinite()].abs().max()
+    largest = values.abs().nan_to_num(0, 0).max()
     if scheme.startswith("nvfp4"):
         scale = _scale(largest, 2688) if static is None else static
         groups = (values * (1 / scale)).unflatten(-1, (-1, 16))

@@ -1,13 +1,8 @@
-import contextlib
-from unittest import mock
-
 import pytest
 import torch
 
 from fp8_fx import ops
 from fp8_fx.kernels.problem import Problem
-from fp8_fx.ops import dispatch
-from fp8_fx.tuning.select import Choice
 
 
 def arguments(count=1, grad=False):
@@ -67,20 +62,3 @@ def test_operands_that_disagree_never_reach_a_kernel(position, value, message):
 def test_quantization_rounds_to_nearest_even_and_clamps():
     codes, scale = ops.quantize(torch.tensor([448.0, 17, 19, -31.5, 2**-10, 3 * 2**-10, 1000]), 448)
     assert scale.tolist() == [1] and codes.float().tolist() == [448, 16, 20, -32, 0, 2**-8, 448]
-
-
-def test_a_launch_switches_to_its_tensors_device(monkeypatch):
-    current, second = [0], torch.device("cuda", 1)
-
-    @contextlib.contextmanager
-    def switch(device):
-        current.append(device.index)
-        yield
-        current.pop()
-
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
-    monkeypatch.setattr(torch.cuda, "device", switch)
-    monkeypatch.setitem(ops.choices, ("call", 4, second), Choice("fused", lambda _: current[-1]))
-    x = mock.Mock(shape=(3, 32), device=second, is_cuda=True, itemsize=2)
-    x.numel.return_value, x.data_ptr.return_value = 96, 0
-    assert dispatch.launch("call", x, [], [], []) == 1 and current == [0]

@@ -121,10 +121,6 @@ def test_what_the_untimed_candidates_are_for():
     assert not any(each["spilled"] for each in builds.values())
 
 
-def test_the_short_launch_hands_the_driver_what_the_ordinary_one_does():
-    assert compiling("tests.kernels.same_arguments").strip() == b"same"
-
-
 def check_product(arch, case, kernels):
     names, problem = [kernel["name"] for kernel in kernels], PROBLEM_OF[case]
     assert names == ["fp8_quantize"] * (case in ("split", "swizzled")) + ["fp8_linear"]

@@ -1,7 +1,6 @@
 """Models set up as the README says stay in FP8 on every step of every request."""
 
 import re
-from pathlib import Path
 
 import peft
 import pytest
@@ -9,31 +8,15 @@ import torch
 import transformers
 
 import fp8_fx
-from tests.helpers import DEVICE, fp8_calls, launch_count
+from tests.helpers import DEVICE, fp8_calls, launch_count, snippets
 from tests.models import tiny
 
-SNIPPETS = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text("utf-8"), re.S
-)
 # Length, batch size and left padding. The first six take `model.compile` past the recompile limit.
 REQUESTS = [
     *((5, 1, 0), (9, 1, 0), (17, 1, 0), (8, 2, 0), (8, 2, 3), (12, 4, 5)),
     *((1, 1, 0), (3, 3, 1), (20, 2, 11), (6, 4, 0), (2, 1, 0), (7, 3, 4)),
 ]
 STEPS = 3
-
-
-@pytest.mark.pretrained
-def test_the_readmes_snippets_run_as_they_stand(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    scope = {}
-    for snippet in SNIPPETS:
-        before = launch_count()
-        exec(snippet, scope)
-        assert launch_count() > before
-    printed = capsys.readouterr().out
-    assert "Paris" in printed and "Layers: 210 in FP8, 1 left alone" in printed
-    assert "Matrix weights in FP8: 100%" in printed
 
 
 class Steps(transformers.LogitsProcessor):
@@ -60,9 +43,7 @@ def request(model, length, batch, padding):
 
 def assert_serves_in_fp8(model, compiles):
     fp8_fx.quantize_(model).to(DEVICE)
-    (setup,) = (
-        x for each in SNIPPETS for x in re.findall(r"model\.generation_config.*?\n\)", each, re.S)
-    )
+    (setup,) = re.findall(r"model\.generation_config.*?\n\)", "".join(snippets("README.md")), re.S)
     exec(setup, {"model": model, "CompileConfig": transformers.CompileConfig})
     config = model.generation_config.compile_config
     config._compile_all_devices = compiles  # On its own, transformers compiles only on a GPU.
