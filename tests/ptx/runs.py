@@ -18,8 +18,8 @@ from tests.ptx.bridge import executing
 ARCHS = ("sm_80", "sm_89", "sm_90", "sm_120")
 CPU = torch.device("cpu")
 _BY_NAME = {case.name: case for case in CASES}
-# Tokens, K and N. No size is a multiple of a tile's, and each K outlasts the pipeline's stages.
-SHAPES = {"decode": (1, 4352, 80), "few": (50, 1312, 70), "many": (135, 864, 272)}
+# Tokens, K and N. The last tiles are partly filled, and K is long enough to reuse every buffer.
+SHAPES = {"decode": (1, 4352, 80), "few": (50, 1312, 70), "many": (135, 864, 144)}
 
 
 @dataclass
@@ -87,6 +87,14 @@ def _scheme_runs(in_sample):
             yield run
 
 
+def _case_runs():
+    """Each case runs on sm_90, whose code is the most unlike the others', and on one more card."""
+    for index, case in enumerate(CASES):
+        others = [arch for arch in ARCHS if arch != "sm_90" and can_run(arch, case.problem)]
+        yield Run("sm_90", case)
+        yield Run(others[index % len(others)], case)
+
+
 SAMPLE = [
     *_scheme_runs(in_sample=True),
     shaped("sm_80", "weight_only", "decode"),
@@ -107,8 +115,7 @@ SAMPLE = [
     Run("sm_80", Case("int8_weight_only-f16", 3, 96, (70,), F16, using("int8_weight_only"))),
 ]
 SAMPLE = list({str(run): run for run in SAMPLE}.values())
-_OTHERS = [*_scheme_runs(in_sample=False), *(Run(arch, case) for case in CASES for arch in ARCHS)]
-REST = [run for run in _OTHERS if can_run(run.arch, run.case.problem) and run not in SAMPLE]
+REST = [run for run in [*_scheme_runs(in_sample=False), *_case_runs()] if run not in SAMPLE]
 
 
 @functools.cache

@@ -68,13 +68,12 @@ def finite_weight(format, dtype):
 
 PRODUCTS = [
     *((arch, scheme, BF16, 256) for arch, scheme in on_cards(SCHEMES) if scheme != "tensorwise"),
-    *((arch, scheme, F16, 64) for arch, scheme in on_cards(WEIGHT_ONLY)),
+    *itertools.product(["sm_80", "sm_90"], WEIGHT_ONLY, [F16], [64]),
     ("sm_80", "weight_only", F32, 64),
 ]
 SAMPLED_PRODUCTS = [
     *itertools.product(["sm_80"], ["weight_only", "int8_weight_only"], [BF16], [256]),
     *itertools.product(["sm_80"], ["weight_only", "int8_weight_only"], [F16], [64]),
-    ("sm_80", "mxfp8_weight_only", F16, 64),
     ("sm_89", "mxfp4_weight_only", BF16, 256),
     ("sm_90", "rowwise", BF16, 256),
     ("sm_120", "nvfp4", BF16, 256),

@@ -9,7 +9,7 @@ import pytest
 import triton.language as tl
 
 from fp8_fx import kernels
-from tests.ptx.runs import SAMPLE, sample_outcome
+from tests.ptx.runs import SAMPLE, named, sample_outcome
 
 pytestmark = pytest.mark.ptx
 FOLDER = Path(kernels.__file__).parent
@@ -69,16 +69,17 @@ def missed_pieces(records):
     return missed
 
 
-def records_of(wanted):
-    indices = [index for index, run in enumerate(SAMPLE) if wanted(run)]
-    return [record for index in indices for record in sample_outcome(index)[1]]
-
-
 def test_the_sample_executes_every_piece():
-    assert missed_pieces(records_of(lambda run: True)) == [], "Add a run to SAMPLE in runs.py."
+    records = []
+    for index in reversed(range(len(SAMPLE))):  # The last runs are the quickest.
+        records += sample_outcome(index)[1]
+        if not (missed := missed_pieces(records)):
+            break
+    assert missed == [], "Add a run that executes these to SAMPLE in runs.py."
 
 
-def test_a_smaller_sample_is_found_out():
-    missed = missed_pieces(records_of(lambda run: run.arch == "sm_89"))
-    assert {"formats/fp8.TO_BF16", "formats/int8.TO_FP16"} <= set(missed)
+def test_one_run_alone_is_found_to_miss_pieces():
+    run = named("sm_80", "weight-only-siblings")  # It unpacks e4m3 to fp16.
+    missed = missed_pieces(sample_outcome(SAMPLE.index(run))[1])
+    assert "formats/fp8.TO_FP16" not in missed and "formats/fp8.TO_BF16" in missed
     assert {piece.partition(":")[0] for piece in missed} >= {"handshake.py", "matmul.py"}

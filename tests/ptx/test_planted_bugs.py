@@ -15,10 +15,7 @@ IN_PARTS = named("sm_89", "few-split-k-siblings")
 BARRIER = r"bar\.sync\s+0;"
 UNORDERED = Race, "nothing orders a read"
 # Which of the two it is depends on whether the program that writes has had its turn yet.
-TOO_EARLY = (
-    (Race, Uninitialized),
-    "nothing orders a read of written|written tensor 0 is read before",
-)
+TOO_EARLY = (Race, Uninitialized), "written tensor 0"
 
 
 def planting(pattern, replacement):
@@ -90,7 +87,7 @@ BUGS = {
     ),
     "no mask on the copies": (
         (COPYING, r"(cp\.async\.cg[^;]*), %r\d+;", r"\1;"),
-        (OutOfBounds, "of x_tiles"),
+        (OutOfBounds, "of x_codes"),
     ),
 }
 

@@ -16,12 +16,13 @@ Asynchronous work finishes as late as the code allows. `faults.py` lists what st
 | `numbers`, `groups` | Number formats; asynchronous work that has not finished |
 | All others | A table of instructions each |
 
-It follows NVIDIA's PTX manual, and has never been compared with a GPU. It does not model:
+It has never been compared with a GPU. It does not model:
 
 - `ptxas`, which turns PTX into machine code, and may fuse a product with a sum;
 - weak ordering: all see a store to global memory at once. A read that nothing orders after it is a
   fault, but caches, proxy fences and races in which the second access writes are not checked there;
-- races between the threads of one warp, and the need for `wgmma.fence`;
+- races between the threads of one warp, `wgmma.fence`, and proxy fences other than the one between
+  an ordinary store to shared memory and its asynchronous reader;
 - the short accumulators of FP8 tensor cores, and the error of `.approx` and `.full` arithmetic;
 - overlapping launches, clusters, warps with roles of their own, sm_100's tensor cores, or time.
 """

@@ -41,7 +41,8 @@ class Threads:
     """
 
     def __init__(self, count, values, products):
-        self.count, self.values, self.products = count, values, products
+        self.count, self.values = count, values
+        self.products = products  # the `Groups` of running `wgmma`s
         self.warps, self.lanes = np.divmod(np.arange(count), WARP)
         self.marks = {}  # only for the registers that have any
         self.in_flight = {}  # the values that a running `wgmma` will leave in registers

@@ -1,4 +1,4 @@
-"""Single instructions, with results worked out from NVIDIA's manual."""
+"""Single instructions, on operands that tell each from its near relatives."""
 
 import math
 

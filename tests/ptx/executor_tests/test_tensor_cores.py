@@ -1,4 +1,4 @@
-"""Matrix products. Operands go into registers one at a time, by the formulas of NVIDIA's manual."""
+"""Matrix products. Layouts are spelled out an element at a time, unlike the executor's."""
 
 import numpy as np
 import pytest

@@ -109,7 +109,7 @@ def test_exchanges_need_the_whole_warp(body):
 
 
 @pytest.mark.parametrize("modifier", ["", ".trans"])
-def test_matrices_are_loaded_and_stored_as_the_manual_draws_them(modifier):
+def test_matrices_are_loaded_and_stored_two_items_to_a_lane(modifier):
     matrices = np.arange(256, dtype=np.uint16).reshape(4, 8, 8)
     loaded, stored = np.zeros((32, 4, 2), np.uint16), np.zeros((32, 8), np.uint16)
     shape = f"sync.aligned.m8n8.x4{modifier}.shared.b16"
