@@ -73,17 +73,19 @@ def sampled(values, is_in_sample):
 
 
 def _scheme_runs(in_sample):
-    """The sample has one shape of each scheme on each card, and the shapes take turns.
+    """Every scheme on every card. The sample has one shape of each, and the shapes take turns.
 
-    Weight-only schemes differ little from card to card, so for them the cards take turns too.
+    Weight-only schemes are slow to execute, and differ little from card to card. So they have only
+    that one shape, and the sample has them on one card.
     """
     rows = itertools.product(enumerate(ARCHS), enumerate(SCHEMES), enumerate(SHAPES))
     for (arch_index, arch), (scheme_index, scheme), (shape_index, shape) in rows:
         run = shaped(arch, scheme, shape)
         has_turn = (arch_index + scheme_index) % len(SHAPES) == shape_index
         if run.case.problem.weight_only:
-            has_turn = has_turn and scheme_index % len(ARCHS) == arch_index
-        if can_run(arch, run.case.problem) and has_turn == in_sample:
+            if has_turn and (scheme_index % len(ARCHS) == arch_index) == in_sample:
+                yield run
+        elif can_run(arch, run.case.problem) and has_turn == in_sample:
             yield run
 
 

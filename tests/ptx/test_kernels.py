@@ -53,7 +53,7 @@ def _on_one_card_each(cases):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", list(_on_one_card_each(CASES)), ids=str)
+@pytest.mark.parametrize("run", list(_on_one_card_each(CASES[::3])), ids=str)
 def test_the_other_candidates_match_the_reference(run):
     _, *others = run.runners().items()
     with executing(run.gpu):

@@ -59,7 +59,8 @@ def _select(op, target, if_true, if_false, condition):
 @TABLE.handles(r"(?P<name>and|or|xor)\.(?P<type>pred|b16|b32|b64)")
 def _logic(op, target, left, right):
     sources = op.source(left), op.source(right)
-    return elementwise(_LOGIC[op["name"]], op.target(target), *sources, reach="bit")
+    reach = "ones" if op["name"] == "and" else "bit"
+    return elementwise(_LOGIC[op["name"]], op.target(target), *sources, reach=reach)
 
 
 @TABLE.handles(r"not\.(?P<type>pred|b16|b32|b64)")

@@ -118,7 +118,8 @@ def elementwise(function, target, *sources, moved=0, reach="word"):
     """An instruction in which each thread computes one result from its own operands.
 
     The bits of the first `moved` sources only change places, and take their marks along. An
-    undefined bit of any other source spoils what it can `reach`: its "bit", "half" or "word".
+    undefined bit of any other source spoils what it can `reach`: its "bit", "half" or "word". In
+    an `and` it reaches only the "ones", because a defined zero decides the result.
     """
     keys = [source.key for source in sources]
 
@@ -129,6 +130,8 @@ def elementwise(function, target, *sources, moved=0, reach="word"):
             result |= function(*marks[:moved], *values[moved:]).astype(target.dtype)
         for bits in marks[moved:]:
             result |= _spread(bits, reach, target.dtype)
+        if reach == "ones":
+            result &= (values[0] | marks[0]) & (values[1] | marks[1])
         return result
 
     def execute(program):
@@ -145,7 +148,7 @@ def _spread(marks, reach, dtype):
     if reach == "half":
         halves = marks.view(f"u{marks.itemsize // 2}")
         return spoiled(halves != 0, f"u{dtype.itemsize // 2}").view(dtype)
-    return marks if reach == "bit" else spoiled(marks != 0, dtype)
+    return spoiled(marks != 0, dtype) if reach == "word" else marks
 
 
 def reach_of(type_name):

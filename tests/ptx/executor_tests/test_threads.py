@@ -55,6 +55,7 @@ def test_a_barrier_that_only_some_threads_reach_is_a_hang(body):
         "",
         "@%first mov.b32 %r0, 1;",
         "mul.lo.s32 %r0, %r9, 0;",
+        "and.b32 %r0, %r9, 256;",
         "mov.b32 %r0, 1; @%p7 mov.b32 %r0, 2;",
         "selp.b32 %r0, 1, 1, %p7;",
         "selp.b32 %r0, %r9, 1, %first;",
@@ -74,6 +75,7 @@ def test_an_undefined_value_that_has_an_effect_is_a_fault(body):
     "body",
     [
         "add.s32 %r0, %r9, 1; mov.b32 %r0, 1;",
+        "mov.b32 %r1, {1, %h7}; and.b32 %r0, %r1, 0xFFFF;",
         "@%first mov.b32 %r0, 1; @!%first mov.b32 %r0, 1;",
         "@%first mov.b32 %r1, 1; selp.b32 %r0, %r1, 1, %first;",
         "prmt.b32 %r1, 1, %r9, 0x4410; or.b32 %r2, %r1, 0; cvt.u32.u16 %r0, %r2;",
