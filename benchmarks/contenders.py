@@ -73,7 +73,9 @@ class _Share(nn.Module):
 
 def merge_siblings(model: nn.Module) -> nn.Module:
     """Give q, k and v one weight, and so gate and up, as serving engines do."""
-    for module, names in itertools.product(list(model.modules()), _SIBLINGS):
+    # A list of the linears themselves would keep their weights alive.
+    parents = [module for module in model.modules() if not isinstance(module, nn.Linear)]
+    for module, names in itertools.product(parents, _SIBLINGS):
         layers = [getattr(module, name, None) for name in names]
         if all(isinstance(each, nn.Linear) for each in layers):
             sizes, waiting = [each.out_features for each in layers], []
@@ -84,6 +86,7 @@ def merge_siblings(model: nn.Module) -> nn.Module:
                 )
             for name in names:
                 setattr(module, name, _Share(waiting, whole if name == names[0] else None, sizes))
+            torch.cuda.empty_cache()  # The freed weights are too small to hold the next merged one.
     return model
 
 

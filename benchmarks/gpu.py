@@ -1,6 +1,7 @@
 """The GPU benchmark's jobs: layers and models against bf16 and the FP8 peers."""
 
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,16 +34,10 @@ MODELS = {
 # This many blocks are compiled as one graph, which runs repeatedly. Their weights exceed L2.
 GROUP = 2
 Cells = Callable[[], Iterator[Cell]]
-# What a job holds at its peak, with 1 GB for CUDA itself. A slow test on the stand-in checks them.
-GIGABYTES = {
-    "llama": 19,
-    "flux": 27,
-    "moe": 19,
-    "layers": 5,
-    "schemes": 5,
-    "experts": 7,
-    "blocks": 7,
-}
+# Gigabytes that a job holds at its peak, with one for CUDA itself. A slow test checks them on the
+# stand-in driver.
+_HOST_GIGABYTES = {"llama": 19, "flux": 29, "moe": 19}
+_RUNNING_GIGABYTES = 4  # what a whole model needs beyond its weights
 
 
 class Row(NamedTuple):
@@ -120,24 +115,22 @@ def model_cells(model: str, small: bool = False) -> Iterator[Cell]:
     yield Cell({"model": model}, 1, runs, work)
 
 
-def cells_of(part: str, small: bool) -> dict[str, Cells]:
-    """Those of each of a part's jobs, by the job's name."""
-    bind = functools.partial
-    hosts = {
-        "llama": bind(generate_cells, "Llama-8B", LLAMA_8B),
-        "moe": bind(generate_cells, "Qwen3-MoE, 12 layers", QWEN3_MOE),
-        "flux": flux_cells,
-    }
-    if part in hosts:  # Each contender has a process, so that they compile side by side.
-        names = available("auto", "bf16", "merged", "torchao")
-        return {name: bind(hosts[part], name, small) for name in names}
-    if part == "blocks":  # The small ones of one architecture differ too little to run them all.
-        models = list(MODELS)[::3] if small else MODELS
-        return {model: bind(model_cells, model, small) for model in models}
-    if part == "experts":
-        stacks, rows = ([(4, 128, 64)], [9]) if small else (STACKS, ROWS)
-        return {"{} × {}×{}".format(*stack): bind(expert_cells, *stack, rows) for stack in stacks}
+def _job(name: str, gigabytes: float, cells: Callable[..., Iterator[Cell]], *arguments: Any) -> Job:
+    return Job(name, gigabytes, functools.partial(measure, functools.partial(cells, *arguments)))
 
+
+def _host_jobs(part: str, small: bool) -> Iterator[Job]:
+    """Each contender has a process, so that they compile side by side."""
+    cells, *model = {
+        "llama": (generate_cells, "Llama-8B", LLAMA_8B),
+        "moe": (generate_cells, "Qwen3-MoE, 12 layers", QWEN3_MOE),
+        "flux": (flux_cells,),
+    }[part]
+    for name in available("auto", "bf16", "merged", "torchao"):
+        yield _job(f"{part}, {name}", 1 if small else _HOST_GIGABYTES[part], cells, *model, name, small)
+
+
+def _layer_jobs(part: str, small: bool) -> Iterator[Job]:
     groups = {"the peers": available("torchao", "scaled_mm", "fused", "auto")}
     if part == "schemes":
         groups = {
@@ -145,21 +138,32 @@ def cells_of(part: str, small: bool) -> dict[str, Cells]:
             "weight-only": [name for name in OTHER_SCHEMES if "weight_only" in name],
         }
     halves, shapes = ([[8]], [(256, 128)]) if small else ([TOKENS[::2], TOKENS[1::2]], SHAPES)
-    return {
-        f"{K}×{width}, {counts} tokens, {group}": bind(
-            layer_cells, K, width, counts, ["bf16", *names]
-        )
-        for K, width in shapes
-        for counts in halves
-        for group, names in groups.items()
-    }
+    for (K, width), counts, group in itertools.product(shapes, halves, groups):
+        name = f"{part}, {K}×{width}, {counts} tokens, {group}"
+        gigabytes = 3.5 + 36 * K * width / 1e9  # fitted to the peaks
+        yield _job(name, gigabytes, layer_cells, K, width, counts, ["bf16", *groups[group]])
+
+
+def _expert_jobs(part: str, small: bool) -> Iterator[Job]:
+    stacks, rows = ([(4, 128, 64)], [9]) if small else (STACKS, ROWS)
+    for experts, K, width in stacks:
+        yield _job(f"{part}, {experts} × {K}×{width}", 11, expert_cells, experts, K, width, rows)
+
+
+def _block_jobs(part: str, small: bool) -> Iterator[Job]:
+    # Small models of one architecture differ too little to run them all.
+    for model in list(MODELS)[::3] if small else MODELS:
+        yield _job(f"{part}, {model}", 11, model_cells, model, small)
 
 
 def jobs(part: str, small: bool) -> list[Job]:
-    return [
-        Job(f"{part}, {name}", 1 if small else GIGABYTES[part], functools.partial(measure, cells))
-        for name, cells in cells_of(part, small).items()
-    ]
+    makers = {
+        "layers": _layer_jobs,
+        "schemes": _layer_jobs,
+        "experts": _expert_jobs,
+        "blocks": _block_jobs,
+    }
+    return list(makers.get(part, _host_jobs)(part, small))
 
 
 @torch.no_grad()
@@ -183,6 +187,8 @@ def measure(cells: Cells, channel: Channel) -> None:
     ):
         for cell in built:
             torch.cuda.empty_cache()  # Conversion and earlier cells have freed memory.
+            if not cell.captured:  # A converted model leaves room for other jobs.
+                channel.keep_only(torch.cuda.memory_reserved() / 1e9 + _RUNNING_GIGABYTES)
             known = set(ops.choices)
             figures = warm_up(cell)
             figures["auto_chose"] = {

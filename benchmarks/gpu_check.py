@@ -21,11 +21,11 @@ from benchmarks.results import Results
 from benchmarks.scheduler import Job, Scheduler
 from benchmarks.table import as_markdown
 
-# A command's benchmarks share the card: whole models need its memory, and layers the cores.
+# Most important first. A command's benchmarks share the card.
 COMMANDS = {
     "1": ["kernels", "backend", "pretrained"],
-    "2": ["llama", "schemes", "experts"],
-    "3": ["flux", "layers", "moe", "blocks"],
+    "2": ["schemes", "layers", "experts", "blocks"],
+    "3": ["llama", "flux", "moe"],
 }
 _NEEDS = {"flux": ["diffusers"], "llama": ["transformers"], "moe": ["transformers"]}
 _GIGABYTES_A_TEST_PROCESS = 3

@@ -10,14 +10,18 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 _PAUSE, _RESUME = "pause the others", "resume the others"
 _DRAIN_SECONDS = 0.1  # for the kernels that paused jobs have queued
 LONGEST_PAUSE_SECONDS = 90
+
+
+class _Shrunk(NamedTuple):
+    gigabytes: float
 
 
 class Channel:
@@ -28,6 +32,10 @@ class Channel:
 
     def report(self, result: Any) -> None:
         self.connection.send(result)
+
+    def keep_only(self, gigabytes: float) -> None:
+        """From now on, the job needs no more memory than this."""
+        self.connection.send(_Shrunk(gigabytes))
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -87,7 +95,9 @@ class Scheduler:
         job, process = self.running[connection]
         try:
             message = connection.recv()
-            if message != _PAUSE:
+            if isinstance(message, _Shrunk):
+                self.running[connection] = replace(job, gigabytes=message.gigabytes), process
+            elif message != _PAUSE:
                 self.on_result(job, message)
             elif not self._pause_others(connection, deadline):
                 self._end(connection)

@@ -10,6 +10,11 @@ def report(channel):
     channel.report("row")
 
 
+def shrink_and_wait(channel):
+    channel.keep_only(10)
+    time.sleep(600)
+
+
 def crash(channel):
     channel.report("row before the crash")
     with channel.alone():

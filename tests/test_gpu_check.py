@@ -1,5 +1,6 @@
 """What keeps `make gpu-check` from wasting a card. These need no driver."""
 
+import contextlib
 import functools
 import json
 from pathlib import Path
@@ -10,7 +11,7 @@ from benchmarks import gpu_check, scheduler, table
 from benchmarks.results import Results
 from benchmarks.scheduler import Job, Scheduler
 from tests.helpers import python
-from tests.scheduled import crash, hang_alone, report, sleep, watch
+from tests.scheduled import crash, hang_alone, report, shrink_and_wait, sleep, watch
 
 
 def run(jobs, cores=2, gigabytes=48, seconds=60):
@@ -38,6 +39,12 @@ def test_a_job_that_crashes_or_does_not_fit_stops_no_other():
 def test_jobs_that_do_not_fit_together_take_turns():
     _, events = run([Job("first", 30, report), Job("second", 30, report)])
     assert events == ["row", "first ended", "row", "second ended"]
+
+
+def test_a_job_that_shrinks_makes_room():
+    jobs = [Job("first", 30, shrink_and_wait), Job("second", 30, report)]
+    with contextlib.closing(Scheduler(2, 48, lambda *_: None).run(jobs, 60)) as endings:
+        assert next(endings) == (jobs[1], None)
 
 
 def test_a_row_waits_for_no_other_job_and_those_are_paused_meanwhile(tmp_path):

@@ -167,6 +167,7 @@ def test_checks_leave_nothing_in_a_cuda_graphs_pool(stored, monkeypatch):
     if stored == "scaled_mm":
         monkeypatch.setattr(store, "load", lambda key: "scaled_mm")
     else:
+        select.choose(case.problem, case.size, CUDA, "auto")  # Its stored choice is another.
         monkeypatch.setattr(store, "agree", lambda key, ours: "scaled_mm")
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):  # So does Inductor's warm-up, for this thread alone.

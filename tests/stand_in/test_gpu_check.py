@@ -46,13 +46,25 @@ def test_a_contender_that_fails_is_named_and_the_others_are_timed():
 
 
 class Unscheduled:
-    """The channel of a job that has the card to itself."""
+    """The channel of a job that has the card to itself. It holds the job to its word on memory."""
 
     alone = contextlib.nullcontext
 
-    def __init__(self):
-        self.rows = []
-        self.report = self.rows.append
+    def __init__(self, job):
+        self.rows, self.gigabytes = [], job.gigabytes
+        torch.cuda.reset_peak_memory_stats()
+
+    def keep_only(self, gigabytes):
+        self.check_memory()
+        self.gigabytes = gigabytes
+        torch.cuda.reset_peak_memory_stats()
+
+    def report(self, row):
+        self.check_memory()
+        self.rows.append(row)
+
+    def check_memory(self):
+        assert torch.cuda.max_memory_reserved() / 1e9 + CUDA_ITSELF <= self.gigabytes <= 45
 
 
 @pytest.mark.slow
@@ -63,14 +75,9 @@ def test_jobs_fit_their_memory_at_full_size(part, monkeypatch):
         monkeypatch.setattr(kernel, "run", lambda *_, **__: None)
     monkeypatch.setattr("benchmarks.hosts.NEW_TOKENS", 2)
     monkeypatch.setattr(cells, "ROUNDS", 1)
-    peaks = {}
     for job in gpu.jobs(part, small=False):
         gc.collect()
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
         with torch.compiler.set_stance("force_eager"):
-            job.work(channel := Unscheduled())
+            job.work(channel := Unscheduled(job))
         assert channel.rows and not any(row.figures["failed"] for row in channel.rows)
-        peaks[job.name] = torch.cuda.max_memory_reserved() / 1e9 + CUDA_ITSELF
-    print(peaks)
-    assert max(peaks.values()) <= gpu.GIGABYTES[part] <= 45, peaks
