@@ -190,6 +190,8 @@ def test_candidates_of_other_cards(arch, wanted, case):
         ("sm_80", "weight-only-decode"),
         ("sm_80", "weight-only-siblings"),
         ("sm_80", "blockwise-weight-only"),
+        ("sm_80", "e4m3-input-few"),
+        ("sm_80", "blockwise-e4m3-input"),
         ("sm_89", "many-gated-residual"),
         ("sm_89", "many-precise"),
         ("sm_120", "many"),

@@ -126,6 +126,8 @@ def multiply(
     if CFG.unpacks_pairs:
         return multiply_unpacked(x, weight, total, TO_FP16, TO_BF16)
     elif CFG.dequantizes:
+        if x.dtype == tl.uint8:  # The input came as codes, to a GPU that has no FP8.
+            x = from_e4m3(x)
         return multiply_values(x, from_e4m3(weight), total, CFG)
     else:
         if CFG.fnuz:  # Weights on such a GPU hold no -0, so their bits are valid as they are.
