@@ -5,12 +5,15 @@ fixed order, so results repeat and nothing needs a lock.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any
 
 import torch
+
+from fp8_fx.kernels.threads import start_thread
 
 Enter = Callable[[int], None]  # returns when it is the turn of that stage
 
@@ -20,17 +23,17 @@ class _Abandoned(BaseException):
 
 
 class _Call:
-    def __init__(self, pool: ThreadPoolExecutor, function: Callable[[Enter], Any]) -> None:
+    def __init__(self, function: Callable[[Enter], Any]) -> None:
         self.stage: int | None = -1  # the one that it is in or waits for; None when it has ended
         self.permits: SimpleQueue[bool] = SimpleQueue()
         self.stops: SimpleQueue[int | None] = SimpleQueue()
-        self.pool, self.function = pool, function
+        self.function = function
         self.future: Future[None] | None = None
 
     def advance(self) -> None:
         """Let it run until it enters another stage, or ends."""
         if self.future is None:
-            self.future = self.pool.submit(self._run, _modes_of_this_thread())
+            self.future = start_thread(functools.partial(self._run, _modes_of_this_thread()))
         else:
             self.permits.put(True)
         self.stage = self.stops.get()
@@ -75,14 +78,14 @@ def in_lockstep(functions: Sequence[Callable[[Enter], Any]]) -> Generator[None, 
 
     Closing the generator abandons the calls, and waits for their threads to end.
     """
-    with ThreadPoolExecutor(len(functions), "fp8_fx") as pool:
-        calls = [_Call(pool, each) for each in functions]
-        try:
-            while stages := [each.stage for each in calls if each.stage is not None]:
-                lowest = min(stages)
-                for call in [each for each in calls if each.stage == lowest]:
-                    call.advance()
-                yield
-        finally:
-            for call in calls:
-                call.permits.put(False)
+    calls = [_Call(function) for function in functions]
+    try:
+        while stages := [call.stage for call in calls if call.stage is not None]:
+            lowest = min(stages)
+            for call in [call for call in calls if call.stage == lowest]:
+                call.advance()
+            yield
+    finally:
+        for call in calls:
+            call.permits.put(False)
+        wait([call.future for call in calls if call.future])

@@ -51,9 +51,8 @@ def _launch(product: Product, stacked: bool) -> Any:
         return NotImplemented
     if not product.plain or (bias is not None and bias.shape != weight.shape[1:]):
         return NotImplemented
-    if (
-        x.layout != torch.strided and not x.is_mkldnn
-    ):  # A linear's output is dense for a sparse input too.
+    # A linear's output is dense for a sparse input too.
+    if x.layout != torch.strided and not x.is_mkldnn:
         x = x.to_dense()
     return ops.linear(
         x=x.dequantize() if hasattr(x, "view_layout") else x,
