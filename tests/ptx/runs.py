@@ -61,6 +61,11 @@ def shaped(arch, scheme, shape, candidate=""):
     return Run(arch, Case(f"{scheme}-{shape}", tokens, K, (N,), options=using(scheme)), candidate)
 
 
+def looping(candidate=""):
+    """On sm_90, with so many tiles that each program loops over some, and TMA stores them."""
+    return Run("sm_90", Case("rowwise-looping", 135, 864, (272,)), candidate)
+
+
 def can_run(arch, problem):
     """A card without FP8 runs the weight-only form of a scheme in its place."""
     return GPUS[arch].has_fp8 or problem.weight_only or problem.format.tensor_cores == "int8"
@@ -82,10 +87,13 @@ def _scheme_runs(in_sample):
     for (arch_index, arch), (scheme_index, scheme), (shape_index, shape) in rows:
         run = shaped(arch, scheme, shape)
         has_turn = (arch_index + scheme_index) % len(SHAPES) == shape_index
-        if run.case.problem.weight_only:
-            if has_turn and (scheme_index % len(ARCHS) == arch_index) == in_sample:
-                yield run
-        elif can_run(arch, run.case.problem) and has_turn == in_sample:
+        problem = run.case.problem
+        if problem.weight_only:
+            is_wanted, is_sampled = has_turn, scheme_index % len(ARCHS) == arch_index
+        else:  # Both sm_89 and sm_90 dequantize microscaled weights, so the sample needs only one.
+            is_repeat = arch == "sm_89" and problem.format.is_microscaled
+            is_wanted, is_sampled = can_run(arch, problem), has_turn and not is_repeat
+        if is_wanted and is_sampled == in_sample:
             yield run
 
 
@@ -101,8 +109,8 @@ SAMPLE = [
     *_scheme_runs(in_sample=True),
     shaped("sm_80", "weight_only", "decode"),
     shaped("sm_80", "int8_weight_only", "few"),
-    shaped("sm_90", "rowwise", "many"),
-    shaped("sm_90", "rowwise", "many", "lazy_input"),
+    looping(),
+    looping("lazy_input"),
     shaped("sm_90", "rowwise", "decode", "prefetch"),
     named("sm_120", "decode-gated", "prefetch"),
     named("sm_90", "decode-siblings", "split"),

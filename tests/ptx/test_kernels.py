@@ -20,6 +20,7 @@ from tests.ptx.runs import (
     SAMPLE,
     Run,
     can_run,
+    looping,
     named,
     sample_outcome,
     sampled,
@@ -76,8 +77,8 @@ def test_the_sample_reaches_every_scheme_card_and_variant():
 
 
 COOPERATING = [
-    sampled([shaped("sm_90", "rowwise", "many")], True),
-    sampled([shaped("sm_90", "rowwise", "many", "lazy_input")], True),
+    sampled([looping()], True),
+    sampled([looping("lazy_input")], True),
     sampled([named("sm_89", "few-split-k-siblings")], True),
     sampled([shaped("sm_80", "int8", "many")], False),
     sampled([shaped("sm_80", "int8", "many", "lazy_input")], False),
@@ -102,7 +103,7 @@ def test_different_kernels_share_one_streams_counters():
     runs = [
         named("sm_90", "experts-many"),
         shaped("sm_90", "rowwise", "decode", "prefetch"),
-        shaped("sm_90", "rowwise", "many", "lazy_input"),
+        looping("lazy_input"),
         named("sm_90", "experts-many"),
     ]
     with executing(GPUS["sm_90"]):

@@ -14,7 +14,7 @@ import torch
 from fp8_fx.tuning.probe import exact_operands
 from tests.ptx.bridge import executing
 from tests.ptx.executor.parsing import parse
-from tests.ptx.runs import named, sampled, shaped
+from tests.ptx.runs import looping, named, sampled, shaped
 
 pytestmark = pytest.mark.ptx
 
@@ -109,8 +109,8 @@ def ptx_of(run):
         return run.runner().build(operands)[-1].asm["ptx"]
 
 
-TOGETHER = shaped("sm_90", "rowwise", "many")
-LAZILY = shaped("sm_90", "rowwise", "many", "lazy_input")
+TOGETHER = looping()
+LAZILY = looping("lazy_input")
 IN_PARTS = named("sm_89", "few-split-k-siblings")
 ALONE = shaped("sm_90", "rowwise", "decode", "prefetch")
 BUILDS = [

@@ -6,11 +6,11 @@ import pytest
 
 from tests.ptx.bridge import executing
 from tests.ptx.executor.faults import Hang, MissingWait, OutOfBounds, Race, Uninitialized
-from tests.ptx.runs import named, shaped
+from tests.ptx.runs import looping, named, shaped
 
 pytestmark = pytest.mark.ptx
 COPYING = shaped("sm_80", "weight_only", "decode")  # cp.async, and weights decoded in registers
-TMA = shaped("sm_90", "rowwise", "many")  # the handshake, TMA's loads and stores, and wgmma
+TMA = looping()  # the handshake, TMA's loads and stores, and wgmma
 IN_PARTS = named("sm_89", "few-split-k-siblings")
 BARRIER = r"bar\.sync\s+0;"
 UNORDERED = Race, "nothing orders a read"
