@@ -24,8 +24,8 @@ from benchmarks.table import as_markdown
 # Most important first. A command's benchmarks share the card.
 COMMANDS = {
     "1": ["kernels", "backend", "pretrained"],
-    "2": ["schemes", "layers", "experts", "blocks"],
-    "3": ["llama", "flux", "moe"],
+    "2": ["schemes", "layers", "experts", "moe", "blocks"],
+    "3": ["llama", "flux"],
 }
 _NEEDS = {"flux": ["diffusers"], "llama": ["transformers"], "moe": ["transformers"]}
 _GIGABYTES_A_TEST_PROCESS = 3
