@@ -127,7 +127,9 @@ def _host_jobs(part: str, small: bool) -> Iterator[Job]:
         "flux": (flux_cells,),
     }[part]
     for name in available("auto", "bf16", "merged", "torchao"):
-        yield _job(f"{part}, {name}", 1 if small else _HOST_GIGABYTES[part], cells, *model, name, small)
+        yield _job(
+            f"{part}, {name}", 1 if small else _HOST_GIGABYTES[part], cells, *model, name, small
+        )
 
 
 def _layer_jobs(part: str, small: bool) -> Iterator[Job]:

@@ -1,10 +1,8 @@
 """The examples in docs/ run as they stand, on tiny models in folders with the hub's names."""
 
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import diffusers
 import pytest
@@ -13,17 +11,12 @@ import transformers
 from safetensors.torch import save_file
 
 from tests.checkpoint.helpers import E4M3, schemes_in, settings
-from tests.helpers import assert_matches, fp8_linear, launch_count
+from tests.helpers import assert_matches, fp8_linear, launch_count, snippets
 from tests.integrations.test_diffusers import pipeline
 from tests.models import tiny
 
 # A pipeline sets its own size when it is built, which this ignores.
 SMALL_PICTURES = property(lambda _: 8, lambda *_: None)
-
-
-def snippets(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    return re.findall(r"```python\n(.*?)```", text, re.S)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +28,7 @@ def test_transformers(capsys):
     for each in (tiny.llama(), tiny.tokenizer()):
         each.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     scope, before = {}, launch_count()
-    exec("\n".join(snippets("transformers.md")), scope)
+    exec("\n".join(snippets("docs/transformers.md")), scope)
     assert launch_count() > before and len(settings(scope["model"])) == 7
     assert "FP8Weight(rowwise)" in capsys.readouterr().out
 
@@ -66,7 +59,7 @@ def test_diffusers(monkeypatch):
     lora = {f"transformer.{layer}.lora_A.weight": down, f"transformer.{layer}.lora_B.weight": up}
     save_file(lora, "style.safetensors")
 
-    scope, (convert, load, single_file) = {}, snippets("diffusers.md")
+    scope, (convert, load, single_file) = {}, snippets("docs/diffusers.md")
     exec(convert, scope)
     merged = scope["pipe"].transformer.get_submodule(layer).weight
     expected = source.transformer.get_submodule(layer).weight + up @ down
@@ -85,7 +78,7 @@ def test_diffusers(monkeypatch):
 def exported():
     """The first example's variables, and what the FP8 reference makes of its input."""
     scope = {}
-    exec(snippets("export.md")[0], scope)
+    exec(snippets("docs/export.md")[0], scope)
     torch.manual_seed(0)
     first, second = torch.nn.Linear(64, 128), torch.nn.Linear(128, 64)
     hidden = torch.nn.functional.gelu(fp8_linear(scope["x"].cpu(), first.weight, first.bias))
@@ -109,7 +102,7 @@ def test_export():
 @pytest.mark.slow
 def test_aotinductor():
     scope, expected = exported()
-    exec(snippets("export.md")[1], scope)
+    exec(snippets("docs/export.md")[1], scope)
     assert_matches(scope["y"], expected)
     script = "torch.save(torch._inductor.aoti_load_package('compiled.pt2')(x), 'y.pt')"
     in_a_new_process(script, scope["x"][:3])
@@ -119,7 +112,7 @@ def test_aotinductor():
 @pytest.mark.inductor
 def test_saved_caches_spare_a_new_machine_the_compilation(tmp_path):
     scope, expected = exported()
-    exec(snippets("export.md")[2], scope)
+    exec(snippets("docs/export.md")[2], scope)
     assert_matches(scope["y"], expected)
     torch.save(scope["model"], "module.pt")
     script = f"""

@@ -1,15 +1,12 @@
 """What the launchers would launch, compiled for real cards, and read back as machine code."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.cases import BUILDS, GPUS
 from benchmarks.machine_code import cases_for
+from tests.helpers import python
 
 FP8_INSTRUCTION = {
     "sm_89": "QMMA.16832.F32.E4M3.E4M3",
@@ -64,17 +61,16 @@ LONGEST_LOOPS = {
 }
 
 
-def compiling(*arguments):
-    """What a module prints, in a process that has Triton's compiler in place of its interpreter."""
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", *arguments]
-    return subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
-
-
 def machine_code(patterns, *options):
-    return json.loads(
-        compiling("benchmarks.machine_code", "--json", *options, *map("=".join, patterns.items()))
-    )
+    """From a process that has Triton's compiler in place of its interpreter."""
+    arguments = [
+        "-m",
+        "benchmarks.machine_code",
+        "--json",
+        *options,
+        *map("=".join, patterns.items()),
+    ]
+    return json.loads(python(*arguments, TRITON_INTERPRET="0"))
 
 
 @pytest.mark.parametrize(

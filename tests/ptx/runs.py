@@ -120,6 +120,8 @@ SAMPLE = [
     named("sm_89", "experts-odd-gated"),
     named("sm_89", "ada-many"),
     named("sm_90", "rms-decode"),
+    named("sm_80", "e4m3-input-few"),
+    named("sm_80", "blockwise-e4m3-input"),
     named("sm_80", "weight-only-siblings"),
     named("sm_80", "weight-only-gated", "dequantized"),
     Run("sm_80", Case("int8_weight_only-f16", 3, 96, (70,), F16, using("int8_weight_only"))),
