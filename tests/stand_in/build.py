@@ -30,11 +30,10 @@ def _symbols(*arguments):
 
 
 def _wanted_calls():
-    """All that torch links to in CUDA and cuBLAS, and that Triton calls in the driver."""
+    """All that torch links to in CUDA's runtime and cuBLAS, and all of the driver's functions."""
     imported = _symbols("--dynamic", "--undefined-only", *TORCH_LIBRARIES)
     calls = {name for name in imported if name.startswith(("cuda", "__cuda", "cublas"))}
-    triton_source = "".join(file.read_text() for file in TRITON_BACKEND.glob("driver.*"))
-    return calls | set(re.findall(r"\bcu[A-Z][A-Za-z0-9]+\b", triton_source)) | {"cuInit"}
+    return calls | set(re.findall(r"\bcu[A-Z]\w+", (CUDA_HEADERS / "cuda.h").read_text()))
 
 
 def build(folder):
