@@ -162,7 +162,7 @@ def main(words: list[str] | None = None) -> None:
     for parts in COMMANDS.values():
         outcomes += run_command([part for part in parts if part in wanted], arguments)
     print(f"\nOn {torch.cuda.get_device_name()}:")
-    for outcome in outcomes:
+    for outcome in dict.fromkeys(outcomes):  # Each command names the missing peers.
         print(f"{'FAILED' if outcome.failed else '':7}{outcome.subject}: {outcome.text}")
     sys.exit(any(outcome.failed for outcome in outcomes))
 
