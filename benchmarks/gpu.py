@@ -36,7 +36,7 @@ GROUP = 2
 Cells = Callable[[], Iterator[Cell]]
 # Gigabytes that a job holds at its peak, with one for CUDA itself. A slow test checks them on the
 # stand-in driver.
-_HOST_GIGABYTES = {"llama": 20, "flux": 29, "moe": 20}
+_HOST_GIGABYTES = {"llama": 21, "flux": 29, "moe": 20}
 _RUNNING_GIGABYTES = 4  # what a whole model needs beyond its weights
 
 
