@@ -37,6 +37,7 @@ Cells = Callable[[], Iterator[Cell]]
 # Gigabytes that a job holds at its peak, with one for CUDA itself. A slow test checks them on the
 # stand-in driver.
 _HOST_GIGABYTES = {"llama": 21, "flux": 29, "moe": 20}
+_EXPERTS_GIGABYTES = _BLOCKS_GIGABYTES = 11
 _RUNNING_GIGABYTES = 4  # what a whole model needs beyond its weights
 
 
@@ -126,10 +127,9 @@ def _host_jobs(part: str, small: bool) -> Iterator[Job]:
         "moe": (generate_cells, "Qwen3-MoE, 12 layers", QWEN3_MOE),
         "flux": (flux_cells,),
     }[part]
+    gigabytes = 1 if small else _HOST_GIGABYTES[part]
     for name in available("auto", "bf16", "merged", "torchao"):
-        yield _job(
-            f"{part}, {name}", 1 if small else _HOST_GIGABYTES[part], cells, *model, name, small
-        )
+        yield _job(f"{part}, {name}", gigabytes, cells, *model, name, small)
 
 
 def _layer_jobs(part: str, small: bool) -> Iterator[Job]:
@@ -149,13 +149,14 @@ def _layer_jobs(part: str, small: bool) -> Iterator[Job]:
 def _expert_jobs(part: str, small: bool) -> Iterator[Job]:
     stacks, rows = ([(4, 128, 64)], [9]) if small else (STACKS, ROWS)
     for experts, K, width in stacks:
-        yield _job(f"{part}, {experts} × {K}×{width}", 11, expert_cells, experts, K, width, rows)
+        name = f"{part}, {experts} × {K}×{width}"
+        yield _job(name, _EXPERTS_GIGABYTES, expert_cells, experts, K, width, rows)
 
 
 def _block_jobs(part: str, small: bool) -> Iterator[Job]:
     # Small models of one architecture differ too little to run them all.
     for model in list(MODELS)[::3] if small else MODELS:
-        yield _job(f"{part}, {model}", 11, model_cells, model, small)
+        yield _job(f"{part}, {model}", _BLOCKS_GIGABYTES, model_cells, model, small)
 
 
 def jobs(part: str, small: bool) -> list[Job]:

@@ -29,6 +29,10 @@ COMMANDS = {
 }
 _NEEDS = {"flux": ["diffusers"], "llama": ["transformers"], "moe": ["transformers"]}
 _GIGABYTES_A_TEST_PROCESS = 3
+_PYTEST_OPTIONS = [
+    *("-q", "-rfEs", "--tb=short", "--show-capture=stderr"),
+    *("--skip-missing-packages", "--continue-on-collection-errors"),
+]
 
 
 class Tests(NamedTuple):
@@ -82,20 +86,7 @@ def run_tests(parts: list[str], deadline: float, dry: bool) -> Iterator[Outcome]
         seconds = max(round((deadline - time.monotonic()) * share), 1)
         # An interrupt lets pytest print the failures that it has.
         command = ["timeout", "--foreground", "--signal=INT", "--kill-after=10", str(seconds)]
-        command += [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-rfEs",
-            "--tb=short",
-            *TESTS[part].selection,
-        ]
-        command += [
-            "--show-capture=stderr",
-            "--skip-missing-packages",
-            "--continue-on-collection-errors",
-        ]
+        command += [sys.executable, "-m", "pytest", *_PYTEST_OPTIONS, *TESTS[part].selection]
         if dry:
             command += ["-p", "tests.stand_in.rehearsal", "-k", TESTS[part].dry_sample]
         else:
@@ -108,8 +99,9 @@ def run_tests(parts: list[str], deadline: float, dry: bool) -> Iterator[Outcome]
 def run_benchmarks(parts: list[str], deadline: float, dry: bool, file: Path) -> Iterator[Outcome]:
     results, failures = Results(file, torch.cuda.get_device_name()), []
     for name in contenders.PEERS:
-        results.note(name, contenders.obstacle(name))
-        if reason := contenders.obstacle(name):
+        reason = contenders.obstacle(name)
+        results.note(name, reason)
+        if reason:
             yield Outcome(f"the peer {name}", f"not run: {reason}")
 
     def save(job: Job, row: gpu.Row) -> None:

@@ -183,9 +183,9 @@ def _plant_every_code(weight: Quantized, dice: _Dice) -> None:
     spacing = K // column_count
     columns = place * spacing + dice.whole(0, spacing - 1, *bits.shape, dtype=torch.int64)
     rows = slice(0, N // row_count * row_count, N // row_count)
-    weight.codes.view(torch.uint8)[..., rows, :] = bits.new_zeros(row_count, K).scatter_(
-        1, columns, bits
-    )
+    planted = bits.new_zeros(row_count, K).scatter_(1, columns, bits)
+    weight.codes.view(torch.uint8)[..., rows, :] = planted
     # A power of two that makes the largest code about one, so that the smallest show too.
     largest = values.abs().amax(1, keepdim=True).clamp(min=2.0**-9)
-    weight.scale[..., rows, :] = 0.5 / (largest.view(torch.int32) & 0x7F800000).view(torch.float32)
+    power_of_two = (largest.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent
+    weight.scale[..., rows, :] = 0.5 / power_of_two
