@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fp8_fx.checkpoint import files, huggingface
-from fp8_fx.checkpoint.warning import warn
 from fp8_fx.model.catalog import join
 from fp8_fx.model.defaults import is_diffusers, is_pretrained
+from fp8_fx.warning import warn
 from fp8_fx.weights.convert import ADDED_BIAS
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")

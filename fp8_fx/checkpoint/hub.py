@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fp8_fx.checkpoint import files
-from fp8_fx.checkpoint.warning import warn
 from fp8_fx.model.defaults import is_pretrained
+from fp8_fx.warning import warn
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _LICENSES = "LICENSE*"

@@ -13,12 +13,12 @@ from fp8_fx.checkpoint.files import Entry, open_checkpoint
 from fp8_fx.checkpoint.planning import LoadPlan, Step, plan_load
 from fp8_fx.checkpoint.policy import Policy
 from fp8_fx.checkpoint.producers import OURS, QuantConfig, read_config
-from fp8_fx.checkpoint.warning import warn
 from fp8_fx.compat.sharding import is_sharded, local, sharded_like
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.records import forget
+from fp8_fx.warning import warn
 from fp8_fx.weights.convert import add_bias, install
 from fp8_fx.weights.packing import write
 from fp8_fx.weights.tensor import FP8Weight

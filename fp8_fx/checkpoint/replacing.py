@@ -17,7 +17,7 @@ from fp8_fx.checkpoint import files, hub, pairing, writing
 from fp8_fx.checkpoint.configs import QUANTIZATION_KEYS, without_quantization
 from fp8_fx.checkpoint.names import listed
 from fp8_fx.checkpoint.producers import OURS, typed
-from fp8_fx.checkpoint.warning import warn
+from fp8_fx.warning import warn
 
 _BACKUP = "fp8_fx-replaced"
 _OLD_CONFIG, _INTERIM_CONFIG = ".old-config", ".interim-config"  # in the scratch folder

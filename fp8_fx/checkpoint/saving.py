@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from fp8_fx.checkpoint import configs, files, hub, huggingface, names, pairing, replacing, writing
 from fp8_fx.checkpoint.compressed import Compressed
 from fp8_fx.checkpoint.producers import FORMAT_VERSION, OURS, any_expert
-from fp8_fx.checkpoint.warning import warn
 from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_transposed
 from fp8_fx.model.defaults import is_pretrained
+from fp8_fx.warning import warn
 from fp8_fx.weights.tensor import FP8Weight
 
 

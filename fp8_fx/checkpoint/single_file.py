@@ -14,9 +14,9 @@ from fp8_fx.checkpoint.files import Entry
 from fp8_fx.checkpoint.producers import QuantConfig, read_config
 from fp8_fx.checkpoint.stored import Stored, beside
 from fp8_fx.checkpoint.tracing import Derivation, trace, unchanged
-from fp8_fx.checkpoint.warning import warn
 from fp8_fx.model.catalog import Catalog
 from fp8_fx.model.defaults import is_diffusers
+from fp8_fx.warning import warn
 
 
 def read(

@@ -14,12 +14,12 @@ from safetensors import SafetensorError
 
 from fp8_fx.api import quantize_
 from fp8_fx.checkpoint import files, hub, loading, names, replacing, saving, streaming, writing
-from fp8_fx.checkpoint.warning import warn
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.integrations.pretrained import planned
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.model.recipe import Recipe
+from fp8_fx.warning import warn
 
 _WINDOW, _MAX_WINDOWS = 512, 128  # tokens in a batch, and batches
 _MAX_CHARACTERS = 2**21  # more than those tokens take in any language
