@@ -5,6 +5,7 @@ from types import CodeType
 
 from fp8_fx.backend.naming import Scope
 from fp8_fx.compat.dynamo import backend_of, is_compiled
+from fp8_fx.compat.hosts import compiled_decode_step
 from fp8_fx.model import records
 from fp8_fx.model.records import Reason
 from fp8_fx.weights.convert import plan_conversion
@@ -26,7 +27,7 @@ def note_recompile_limit(scope: Scope, options_key: str, code: CodeType) -> None
 
 def note_generate(scope: Scope, options_key: str) -> None:
     """transformers' `generate` may compile its decode step itself, and keeps it on the model."""
-    decode_step = vars(scope.owner).get("_compiled_call")
+    decode_step = compiled_decode_step(scope.owner)
     if decode_step is None:
         return
     if not is_ours(backend_of(decode_step)):

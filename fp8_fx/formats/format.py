@@ -109,6 +109,11 @@ class Format:
         return self.code.largest * (scaled_twice.largest if scaled_twice else 1)
 
     @property
+    def has_global_scale(self) -> bool:
+        """Whether one scale for the whole tensor multiplies the block scales."""
+        return self.per_tensor and self.block_scale is not None
+
+    @property
     def is_microscaled(self) -> bool:
         """Whether a code times its block scale is exact in 16 bits. Such blocks must be whole."""
         return self.block_scale not in (None, FLOAT32)
@@ -129,6 +134,11 @@ class Format:
         """What it needs of a row, if one of K inputs will not do."""
         whole = not self.is_microscaled or K % self.block_size == 0
         return None if whole else f"a multiple of {self.block_size} inputs"
+
+    @property
+    def rotates(self) -> bool:
+        """Whether rows of some length have a `rotation`."""
+        return False
 
     def rotation(self, K: int) -> int:
         """How many neighbouring inputs of a row are mixed before they become codes."""
@@ -229,6 +239,16 @@ class Quantized(NamedTuple):
             return self
         N, height = self.codes.shape[-2], self.format.block_rows
         return self._replace(block_scales=scales_of_rows(self.block_scales, height, N, 0, N))
+
+    def compact(self) -> "Quantized":
+        """Undo `by_row`, which is slower to run, if the rows of each block have the same scales."""
+        height, row_scales = self.format.block_rows, self.by_row().block_scales
+        if height == 1 or row_scales is None:
+            return self
+        N = self.codes.shape[-2]
+        block_scales = row_scales[..., ::height, :].contiguous()
+        rows_agree = torch.equal(scales_of_rows(block_scales, height, N, 0, N), row_scales)
+        return self._replace(block_scales=block_scales) if rows_agree else self
 
     def channels(self, start: int, stop: int) -> "Quantized":
         """Views of a range of rows. If it starts inside a block, block scales are copied."""

@@ -40,6 +40,10 @@ class Int8(Format):
     code: Element = INT8
     rotate: bool = True
 
+    @property
+    def rotates(self) -> bool:
+        return self.rotate
+
     def rotation(self, K: int) -> int:
         return next((group for group in _GROUPS if self.rotate and K % group == 0), 1)
 

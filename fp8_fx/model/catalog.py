@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fp8_fx.compat.dynamo import plain_name, uncompiled
+from fp8_fx.compat.hosts import is_offloaded
 from fp8_fx.compat.sharding import is_under_fsdp
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.defaults import exemption, is_task_head
@@ -73,11 +74,6 @@ def expert_weights(module: nn.Module) -> Mapping[str, bool]:
 def is_transposed(module: nn.Module, attribute: str = "weight") -> bool:
     """Whether a module's matrix is [inputs, outputs]."""
     return is_conv1d(module) or expert_weights(module).get(attribute, False)
-
-
-def _offloads(hook: Any) -> bool:
-    """Whether an accelerate hook, or one in a sequence of them, brings weights in for each call."""
-    return getattr(hook, "offload", False) or any(map(_offloads, getattr(hook, "hooks", ())))
 
 
 def own_matrices(module: nn.Module) -> dict[str, Tensor]:
@@ -187,7 +183,7 @@ class Catalog:
         if rule.setting is None:
             why = f"the recipe key {rule.key!r} leaves it alone"
             return Decision(rule.key, None, Reason(why, "Give that key a scheme."), False)
-        if _offloads(getattr(self.modules.get(place.path), "_hf_hook", None)):
+        if is_offloaded(self.modules.get(place.path)):
             why = "an offload hook loads this weight anew for each call"
             return Decision(rule.key, None, Reason(why, "Keep the module on its device."))
         if is_under_fsdp(self.modules.get(place.path)):

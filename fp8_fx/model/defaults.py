@@ -3,9 +3,13 @@
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from torch import nn
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from transformers import PreTrainedModel
 
 _ADAPTER = re.compile(r"(.*\.)?lora_(embedding_)?[AB]\b")
 # PEFT moves a layer that it adapts or trains to one of these names inside it.
@@ -51,13 +55,13 @@ def is_task_head(modules: Mapping[str, nn.Module], layer: str, backbones: dict[s
     return False
 
 
-def is_pretrained(model: nn.Module | None) -> bool:
+def is_pretrained(model: object) -> "TypeGuard[PreTrainedModel]":
     """Whether it is a model of transformers, which this does not import."""
     module = sys.modules.get("transformers.modeling_utils")
     return module is not None and isinstance(model, module.PreTrainedModel)
 
 
-def is_diffusers(model: nn.Module | None) -> bool:
+def is_diffusers(model: object) -> "TypeGuard[ModelMixin]":
     """Whether it is a model of diffusers, which this does not import."""
     module = sys.modules.get("diffusers.models.modeling_utils")
     return module is not None and isinstance(model, module.ModelMixin)

@@ -1,0 +1,85 @@
+"""Every private attribute of transformers, diffusers and accelerate that the package uses.
+
+Nothing here imports them. An attribute that the host always defines is read without a default, so
+that a renamed one is an error. tests/integrations/test_hosts.py has a test of each.
+"""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from transformers import CompileConfig, PreTrainedConfig, PreTrainedModel
+
+# The key under which a diffusers config names its model's class.
+DIFFUSERS_CLASS_KEY = "_class_name"
+
+
+def has_accelerate_hook(module: nn.Module) -> bool:
+    return hasattr(module, "_hf_hook")
+
+
+def is_offloaded(module: nn.Module | None) -> bool:
+    """Whether an accelerate hook brings the module's weights in for each call."""
+    return _offloads(getattr(module, "_hf_hook", None))
+
+
+def _offloads(hook: object) -> bool:
+    inner_hooks = getattr(hook, "hooks", ())  # of a `SequentialHook`
+    return getattr(hook, "offload", False) or any(map(_offloads, inner_hooks))
+
+
+def compiled_decode_step(model: object) -> Callable[..., object] | None:
+    """What transformers' `generate` has compiled for this model so far, if anything."""
+    return vars(model).get("_compiled_call")
+
+
+def default_compile_config(model: "PreTrainedModel") -> "CompileConfig":
+    """What `generate` compiles with if it is given no config."""
+    return model._default_compile_config()
+
+
+def has_adapter(model: "PreTrainedModel") -> bool:
+    """Whether `add_adapter` or `load_adapter` has put a PEFT adapter into the model."""
+    return model._hf_peft_config_loaded
+
+
+def may_be_missing(model: "PreTrainedModel", tensor_name: str) -> bool:
+    """Whether the model says that it computes this tensor if a checkpoint has none."""
+    patterns = model._keys_to_ignore_on_load_missing or ()
+    return any(re.search(pattern, tensor_name) for pattern in patterns)
+
+
+def build_from_config(
+    model_class: "type[PreTrainedModel]", config: "PreTrainedConfig", **options: Any
+) -> "PreTrainedModel":
+    """Unlike the constructor, this takes `dtype` and `attn_implementation`."""
+    return model_class._from_config(config, **options)
+
+
+def transformers_fp32_patterns(model: "PreTrainedModel", dtype: torch.dtype) -> list[str]:
+    """Regular expressions for the names of the tensors that stay fp32 in a model of `dtype`."""
+    return [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+
+
+def diffusers_fp32_patterns(model: "ModelMixin") -> list[str]:
+    """Regular expressions for the names of the tensors that stay fp32 in any dtype."""
+    return [rf"(^|\.){re.escape(name)}(\.|$)" for name in model._keep_in_fp32_modules or ()]
+
+
+def unsplittable_classes(model: "PreTrainedModel | ModelMixin") -> list[str]:
+    """The names of the classes whose modules must each lie on one device."""
+    return list(model._no_split_modules or ())
+
+
+def transformers_unmoved_arguments(model: "PreTrainedModel") -> list[str]:
+    """The arguments of `forward`, such as the cache, that accelerate must not move."""
+    return list(model._skip_keys_device_placement or ())
+
+
+def diffusers_unmoved_arguments(model: "ModelMixin") -> list[str]:
+    return list(model._skip_keys or ())
