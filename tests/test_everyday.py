@@ -37,13 +37,13 @@ def test_the_readmes_snippets_run_as_they_stand(tmp_path, monkeypatch, capsys):
         exec(snippet, scope)
         assert launch_count() > before
     printed = capsys.readouterr().out
-    assert "Paris" in printed and "Layers: 210 in FP8, 1 left alone" in printed
-    assert "Matrix weights in FP8: 100%" in printed
+    assert "Paris" in printed and "Layers: 210 quantized to rowwise, 1 left alone" in printed
+    assert "Matrix weights quantized: 100%" in printed
 
 
 def test_the_small_demo():
     output = python("examples/demo.py", "--small")
-    assert "Layers: 8 in FP8, 1 left alone" in output
+    assert "Layers: 8 quantized to rowwise, 1 left alone" in output
     assert 0 < float(output.rpartition("original: ")[2].split()[0]) < 0.01
 
 

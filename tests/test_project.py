@@ -40,7 +40,7 @@ def test_the_torchrun_example():
         "127.0.0.1",
     ]
     output = python(*launcher, *loopback, "examples/tensor_parallel.py", GLOO_SOCKET_IFNAME="lo")
-    assert "Layers: 3 in FP8" in output and "rms_norm" in output
+    assert "Layers: 3 quantized to rowwise" in output and "rms_norm" in output
     assert 0 < float(output.rpartition(": ")[2]) < 0.05
 
 

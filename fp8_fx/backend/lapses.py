@@ -10,13 +10,13 @@ from fp8_fx.model import records
 from fp8_fx.model.records import Reason
 from fp8_fx.weights.convert import plan_conversion
 
-_CONVERT = "Call fp8_fx.quantize_(model) first: a converted model runs in FP8 uncompiled too."
+_CONVERT = "Call fp8_fx.quantize_(model) first: a converted model is quantized uncompiled too."
 
 
 def note_recompile_limit(scope: Scope, options_key: str, code: CodeType) -> None:
     why = (
         f"Dynamo reached its recompile limit in {code.co_name} ({code.co_filename}:"
-        f"{code.co_firstlineno}), so calls that need another graph run that code without FP8"
+        f"{code.co_firstlineno}), so calls that need another graph run that code unquantized"
     )
     lapse = Reason(why, _CONVERT)
     # The limit belongs to the code, so it also holds for models that reuse these graphs later.
@@ -31,10 +31,10 @@ def note_generate(scope: Scope, options_key: str) -> None:
     if decode_step is None:
         return
     if not is_ours(backend_of(decode_step)):
-        why = "`generate` compiles the decode step with another backend, so it runs without FP8"
+        why = "`generate` compiles the decode step with another backend, so it runs unquantized"
         note(scope, options_key, Reason(why, _CONVERT))
     elif not any(map(is_compiled, scope.catalog.modules.values())):
-        why = "`generate` compiles only the decode step, so the prompt runs without FP8"
+        why = "`generate` compiles only the decode step, so the prompt runs unquantized"
         note(scope, options_key, Reason(why, _CONVERT))
 
 

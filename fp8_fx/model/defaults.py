@@ -32,7 +32,7 @@ def exemption(
         return Exemption("LoRA adapters are small and are swapped often", adapter[0])
     unwrapped = _PEFT_SUFFIX.sub("", name)
     if is_head or unwrapped.rpartition(".")[2] == "lm_head":
-        return Exemption("output heads lose too much accuracy in FP8", unwrapped)
+        return Exemption("output heads lose too much accuracy when quantized", unwrapped)
     if router := _router_around(modules, layer, name):
         return Exemption("rounding in a router sends tokens to other experts", router)
     return None

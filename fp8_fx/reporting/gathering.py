@@ -20,11 +20,11 @@ from fp8_fx.weights.tensor import FP8Weight
 
 _UNSEEN = Reason(
     "no compiled graph has used it: it has not run yet, or it ran uncompiled",
-    "Call fp8_fx.quantize_(model): a converted layer runs in FP8 however it is called, as in "
+    "Call fp8_fx.quantize_(model): a converted layer is quantized however it is called, as in "
     "`generate`, which bypasses the compiled code of an encoder or a wrapper.",
 )
 _DEQUANTIZED = Reason(
-    "it is stored in FP8, but multiplied in a form that needs its dequantized values",
+    "it is stored quantized, but multiplied in a form that needs its dequantized values",
     "Write it as F.linear(x, weight, bias).",
 )
 

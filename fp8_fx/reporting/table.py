@@ -1,7 +1,7 @@
 """The totals and the rows that the text and the page both show."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +35,15 @@ def totals(layers: Sequence[Layer]) -> Totals:
         bytes_after=sum(layer.bytes_after for layer in quantized),
         bytes_held=sum(layer.bytes_before for layer in quantized if layer.keeps_original),
     )
+
+
+def quantized_to(layers: Iterable[Layer]) -> str:
+    """Such as "quantized to rowwise and nvfp4", with the commonest scheme first."""
+    counts = Counter(layer.scheme for layer in layers if layer.scheme)
+    schemes = [scheme for scheme, _ in counts.most_common()]
+    if len(schemes) > 2:
+        return f"quantized to {len(schemes)} schemes"
+    return f"quantized to {' and '.join(schemes)}" if schemes else "quantized"
 
 
 def percent(share: float) -> str:

@@ -36,11 +36,11 @@ def _summary(
     totals = table.totals(layers)
     caveat = ", but not in every call" if warnings else ""
     lines = [
-        f"Matrix weights in FP8: {table.percent(totals.weight_share)}{caveat}.",
+        f"Matrix weights quantized: {table.percent(totals.weight_share)}{caveat}.",
         *(f"Warning: {each}" for each in warnings),
-        f"Layers: {totals.rewritten} in FP8, {totals.left_alone} left alone. "
+        f"Layers: {totals.rewritten} {table.quantized_to(layers)}, {totals.left_alone} left alone. "
         f"Graphs: {graphs}. Graph breaks: {breaks}.",
-        f"Weights of the FP8 layers: {size(totals.bytes_before)} before, "
+        f"Weights of the quantized layers: {size(totals.bytes_before)} before, "
         f"{size(totals.bytes_after)} after.",
     ]
     if totals.bytes_held:

@@ -49,14 +49,14 @@ def llama():
 def test_the_page_answers_what_was_rewritten_and_why_not(llama):
     page = Page(llama)
     for expected in [
-        "14layers in FP8",
+        "14layers quantized to rowwise and weight_only",
         "1left alone",
-        "91%of matrix weights in FP8",
+        "91%of matrix weights quantized",
         "245.8 kB → 65.02 kB",
         "0graph breaks",
         f"{llama.output_error.kl:.3g}output KL",
         "model.layers.{0-1}.self_attn.o_proj264 × 64\nweight_only\n*.o_projresidualcpu",
-        "Output heads lose too much accuracy in FP8. To quantize it",
+        "Output heads lose too much accuracy when quantized. To quantize it",
         "Speed-ups are predictions",
         "model.layers.0 is the first of 2 such blocks",
     ]:
@@ -188,4 +188,4 @@ def test_a_long_graph_is_cut_and_says_so(monkeypatch):
 
 def test_an_empty_report_renders():
     report = fp8_fx.report(nn.ReLU())
-    assert "0layers in FP8" in Page(report).text and "Layers: 0 in FP8" in str(report)
+    assert "0layers quantized" in Page(report).text and "Layers: 0 quantized," in str(report)

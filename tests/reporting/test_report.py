@@ -30,7 +30,7 @@ def test_records_and_text():
     (graph,) = report.graphs
     assert [each.code.count("fp8_fx.linear") for each in (graph.before, graph.after)] == [0, 4]
     for expected in [
-        "Matrix weights in FP8: 40%.\nLayers: 4 in FP8, 3 left alone.",
+        "Matrix weights quantized: 40%.\nLayers: 4 quantized to rowwise, 3 left alone.",
         "Both copies are in memory",
         "layers.{0-1,3-4}  4      32 × 32   rowwise",
         "will not pay off",

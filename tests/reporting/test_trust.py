@@ -41,7 +41,7 @@ def test_a_converted_model_that_runs_eagerly():
     )
     model(X)
     report = fp8_fx.report(model)
-    assert str(report).startswith("Matrix weights in FP8: 75%.")
+    assert str(report).startswith("Matrix weights quantized: 75%.")
     assert report.layers["1"].kernel == "cpu"
     assert report.to_dict()["totals"]["flop_share"] == 0.75
 
