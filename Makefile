@@ -6,8 +6,9 @@ OLDEST = "torch==2.11.*" "triton==3.6.*" "transformers==5.17.*"
 TORCH_VERSIONS ?= 2.11 2.12 2.13 2.14 2.15 2.16
 WORKERS ?= auto
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
+IN_CI = not accuracy and not slow
 
-.PHONY: demo test test-oldest test-versions test-ptx test-stand-in lint
+.PHONY: demo test test-all test-oldest test-versions test-ptx test-stand-in lint
 .PHONY: gpu-check gpu-check-dry gpu-present
 .NOTPARALLEL:
 .SECONDARY:
@@ -16,7 +17,11 @@ demo: $(VENV)/installed-transformers
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python $(PYTEST) $(ARGS)
+	$(VENV)/bin/python $(PYTEST) -m "$(IN_CI) and not thorough" $(ARGS)
+
+test-all: test
+	$(VENV)/bin/python $(PYTEST) -m "$(IN_CI) and thorough" $(ARGS)
+	$(MAKE) test-ptx test-stand-in ARGS=--no-skips
 
 # These two need Triton's compiler in place of its interpreter, and so processes of their own.
 test-ptx: $(VENV)/installed-dev

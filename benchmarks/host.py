@@ -17,10 +17,10 @@ from fp8_fx import ops
 from fp8_fx.backend import compile_graph
 from fp8_fx.compat import inductor
 from fp8_fx.formats.format import as_bytes
-from fp8_fx.kernels import launch
 from fp8_fx.kernels.devices import gpu_of
+from fp8_fx.kernels.launch.fused import Fused
+from fp8_fx.kernels.launch.tiles import candidate_tiles
 from fp8_fx.kernels.problem import Problem
-from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import Choice
 
@@ -57,7 +57,7 @@ def dispatch(M: int) -> None:
     library.impl("launch", lambda *_: [], "CompositeExplicitAutograd")
     empty = getattr(torch.ops, f"fp8_fx_benchmark_{M}").launch.default
     gpu = gpu_of(x.device)
-    launcher = launch.Fused(problem, gpu, candidate_tiles(problem, gpu)[0])
+    launcher = Fused(problem, gpu, candidate_tiles(problem, gpu)[0])
     ops.choices[arguments[0], M, x.device] = Choice("fused", launcher)
 
     def ordinary() -> None:

@@ -20,8 +20,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.cases import BUILDS, GPUS, Case
-from fp8_fx.kernels import norm
 from fp8_fx.kernels.devices import GPU
+from fp8_fx.kernels.launch.norm import NormTensors, launch_norm
 from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import candidates
 
@@ -115,8 +115,8 @@ def cases_for(gpu: GPU, pattern: str) -> list[Case]:
 
 
 def _norm(width: int) -> dict[str, list[dict[str, Any]]]:
-    tensors = [torch.empty(1, width, dtype=torch.bfloat16)] * 6
-    return {"fused": [facts(norm.launch(tensors, 1e-6, warmup=True))]}
+    tensors = NormTensors(*[torch.empty(1, width, dtype=torch.bfloat16)] * 6)
+    return {"fused": [facts(launch_norm(tensors, 1e-6, only_compile=True))]}
 
 
 def main() -> None:

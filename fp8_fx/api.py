@@ -1,18 +1,19 @@
 """The public functions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
 from fp8_fx.accuracy import explanation, suggestion
+from fp8_fx.accuracy.batches import Batch
 from fp8_fx.accuracy.calibration import calibrated
-from fp8_fx.accuracy.running import Batch
 from fp8_fx.compat.dynamo import register_backend
 from fp8_fx.integrations.containers import denoisers, is_pipeline
 from fp8_fx.integrations.methods import adapt
 from fp8_fx.model import catalog
+from fp8_fx.model.recipe import RecipeLike
 from fp8_fx.model.records import forget
 from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
@@ -22,8 +23,27 @@ from fp8_fx.weights.convert import WeightQuantizer, quantize_in_place, requantiz
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def configure(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
-    """Attach a recipe and full names, so that any part compiled later follows them."""
+def configure(model: Model, recipe: RecipeLike = None) -> Model:
+    """Attach a recipe to a model, so that any part that is compiled or loaded later follows it.
+
+    Args:
+        model: The whole model, whose module names the recipe's keys match.
+        recipe: A recipe dict or a scheme's name. None means `rowwise`.
+
+    Returns:
+        `model`, with its weights as they were.
+
+    Raises:
+        ValueError: A key matches no module, or a scheme or a field is unknown.
+        TypeError: `recipe` is neither a dict nor a text.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8))
+        >>> fast = torch.compile(fp8_fx.configure(model, {"1": None}), backend="fp8_fx")
+        >>> y = fast(torch.randn(4, 64))
+        >>> [layer.scheme for layer in fp8_fx.report(fast).layers.values()]
+        ['rowwise', None]
+    """
     catalog.attach(model, recipe)
     guard(model)
     forget(model)
@@ -32,16 +52,34 @@ def configure(model: Model, recipe: Mapping[str, Any] | None = None) -> Model:
 
 def quantize_(
     model: Model,
-    recipe: Mapping[str, Any] | None = None,
-    calibration: Iterable[Any] | None = None,
+    recipe: RecipeLike = None,
+    calibration: Iterable[object] | None = None,
     *,
     method: Literal["gptq"] | None = None,
 ) -> Model:
-    """Convert the linears' weights to FP8 in place, and free the originals.
+    """Quantize the linears' weights in place, and free the originals.
 
-    Without a recipe, it follows the one from `configure`, or else the default. `calibration` is
-    batches of typical inputs, to which it fits the scales and the biases. `method="gptq"` fits the
-    codes too, and adds no bias to a layer that has none.
+    The layers then run quantized whether or not the model is compiled.
+
+    Args:
+        model: A module, or a diffusers pipeline, whose denoisers are converted.
+        recipe: A recipe dict or a scheme's name. None follows `configure`, or else is `rowwise`.
+        calibration: Batches of typical inputs, to which scales and biases are fitted. A batch is
+            a tensor, a tuple of arguments or a dict of keyword arguments.
+        method: "gptq" fits the codes too, and adds no bias to a layer that has none.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: The recipe does not fit the model, a weight is on the meta device, or `method`
+            is unknown or has no `calibration`.
+        TypeError: A batch has another form, or a pipeline is given `calibration`.
+
+    Example:
+        >>> layer = fp8_fx.quantize_(nn.Linear(64, 8), "int8", calibration=[torch.randn(32, 64)])
+        >>> layer.weight
+        FP8Weight(int8, [8, 64], torch.float32, cpu)
     """
     if method not in (None, "gptq"):
         raise ValueError(f"method is 'gptq', or None for the default, not {method!r}.")
@@ -62,9 +100,7 @@ def quantize_(
     return model
 
 
-def _convert(
-    model: nn.Module, recipe: Mapping[str, Any] | None, quantizer: WeightQuantizer | None
-) -> None:
+def _convert(model: nn.Module, recipe: RecipeLike, quantizer: WeightQuantizer | None) -> None:
     if recipe is not None:
         catalog.attach(model, recipe)
     forget(model)
@@ -74,12 +110,47 @@ def _convert(
 
 
 def refresh(model: nn.Module) -> None:
-    """Requantize in place, after a write that PyTorch cannot see or before a graph's replay."""
+    """Quantize again the copies that compiled graphs keep of a model's ordinary weights.
+
+    Calls notice most writes by themselves. This is for a write that PyTorch cannot see, and for
+    one before the replay of a CUDA graph that you captured.
+
+    Args:
+        model: A compiled model, or the module that was compiled.
+
+    Example:
+        >>> layer = nn.Linear(64, 8, bias=False)
+        >>> values = layer.weight.detach().numpy()
+        >>> fast = torch.compile(layer, backend="fp8_fx")
+        >>> y = fast(torch.ones(1, 64))
+        >>> values[:] = 0  # PyTorch does not see this.
+        >>> fp8_fx.refresh(layer)
+        >>> bool(fast(torch.ones(1, 64)).any())
+        False
+    """
     requantize(model)
 
 
-def report(compiled: Any) -> Report:
-    """What runs in FP8 in a converted or compiled model, or a compiled function, and what not."""
+def report(compiled: object) -> Report:
+    """What runs quantized, what does not, and why.
+
+    Args:
+        compiled: A compiled or converted model, a compiled function, or a diffusers pipeline.
+            Call it first: the report goes by what has run.
+
+    Returns:
+        A `Report`. Print it, or end a notebook's cell with it.
+
+    Raises:
+        TypeError: `compiled` is none of those, or a pipeline with several denoisers.
+
+    Example:
+        >>> fast = torch.compile(nn.Sequential(nn.Linear(64, 64), nn.GELU()), backend="fp8_fx")
+        >>> with torch.no_grad():
+        ...     y = fast(torch.randn(4, 64))
+        >>> fp8_fx.report(fast).layers["0"].fused
+        ('bias', 'gelu')
+    """
     if is_pipeline(compiled):
         compiled, *others = denoisers(compiled)
         if others:
@@ -87,21 +158,59 @@ def report(compiled: Any) -> Report:
     return gather(compiled)
 
 
-def explain(model: nn.Module, recipe: Mapping[str, Any] | None = None) -> Callable[..., Report]:
-    """Call the result with the model's inputs, for a report with measured errors.
+def explain(model: nn.Module, recipe: RecipeLike = None) -> Callable[..., Report]:
+    """Measure what a recipe would do, and change neither the model nor any compiled code.
 
-    It works on a copy in eval mode, and changes neither the model nor any compiled code.
+    Args:
+        model: It runs as a copy in eval mode.
+        recipe: A recipe dict or a scheme's name. None follows `configure`, or else is `rowwise`.
+
+    Returns:
+        A function that takes the model's inputs. It returns a `Report` with each layer's `snr`
+        and the `output_error`.
+
+    Raises:
+        ValueError: From that function, if the recipe does not fit the model.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8)), torch.randn(4, 64)
+        >>> eight_bits = fp8_fx.explain(model)(x).output_error.snr
+        >>> four_bits = fp8_fx.explain(model, "nvfp4")(x).output_error.snr
+        >>> eight_bits > four_bits
+        True
     """
     return lambda *args, **kwargs: explanation.explain(model, recipe, Batch(args, kwargs))
 
 
 def suggest_recipe(
-    model: nn.Module, batches: Iterable[Any], keep: int | None = None, *, bits: float | None = None
+    model: nn.Module,
+    batches: Iterable[object],
+    keep: int | None = None,
+    *,
+    bits: float | None = None,
 ) -> dict[str, Any]:
-    """A recipe that leaves alone the `keep` layers, three by default, whose rounding harms most.
+    """Rank layers by what their rounding does to the output, and write a recipe from that.
 
-    With `bits`, it instead gives each layer `nvfp4`, `rowwise` or None, within that mean size of a
-    weight. A batch is a tensor, a tuple of arguments or a dict of keyword arguments.
+    Args:
+        model: An unquantized model, which does not change.
+        batches: Typical inputs. Each is a tensor, a tuple of arguments or a dict of keywords.
+        keep: How many of the most sensitive layers to leave alone. The default is 3.
+        bits: In place of `keep`: the mean size of a weight. Within it, each layer gets `nvfp4`,
+            `rowwise` or None.
+
+    Returns:
+        A recipe dict, which `json` can write.
+
+    Raises:
+        ValueError: Both `keep` and `bits` are given, `bits` cannot be met, or no layer affects
+            the output.
+        TypeError: A batch has another form.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8))
+        >>> recipe = fp8_fx.suggest_recipe(model, [torch.randn(32, 64)], keep=1)
+        >>> list(recipe.values())
+        ['rowwise', None]
     """
     if bits is None:
         return suggestion.spare_the_worst(model, batches, 3 if keep is None else keep)

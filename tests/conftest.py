@@ -44,6 +44,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs Triton's compiler: make test-ptx"))
         if "DEVICE" in vars(item.module):  # Such tests use a GPU if there is one.
             item.add_marker(pytest.mark.gpu)
+        quick = item.get_closest_marker("quick_cases")
+        if quick and not re.fullmatch(quick.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -235,8 +235,8 @@ def dynamo_graphs():
 
 def record_launches(monkeypatch):
     """A list that gets the name and arguments of each Triton launch."""
-    from fp8_fx.kernels import linear
-    from fp8_fx.kernels.launcher import Launcher
+    from fp8_fx.kernels.launch.launcher import Launcher
+    from fp8_fx.kernels.triton import linear
 
     launches = []
     for name in ("fp8_linear", "fp8_quantize"):

@@ -151,6 +151,7 @@ assert hooks() == before and not {"transformers", "diffusers"} & set(sys.modules
 """
 
 
+@pytest.mark.thorough
 def test_importing_the_package_hooks_nothing():
     subprocess.run([sys.executable, "-c", IMPORT_ALONE], check=True)
 

@@ -37,10 +37,11 @@ def test_the_readmes_snippets_run_as_they_stand(tmp_path, monkeypatch, capsys):
         exec(snippet, scope)
         assert launch_count() > before
     printed = capsys.readouterr().out
-    assert "Paris" in printed and "Layers: 210 quantized to rowwise, 1 left alone" in printed
-    assert "Matrix weights quantized: 100%" in printed
+    assert "three, four" in printed and "Layers: 210 quantized to rowwise, 1 left alone" in printed
+    assert "Layers: 36 quantized to rowwise and int8, 1 left alone" in printed
 
 
+@pytest.mark.thorough
 def test_the_small_demo():
     output = python("examples/demo.py", "--small")
     assert "Layers: 8 quantized to rowwise, 1 left alone" in output

@@ -10,6 +10,7 @@ from tests.helpers import ROOT, python
 from tests.models import tiny
 
 
+@pytest.mark.thorough
 def test_a_wheel_holds_every_module_and_the_entry_point(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "fp8_fx", source / "fp8_fx")

@@ -1,13 +1,15 @@
+import copy
 import json
 
 import pytest
+import torch
 from torch import nn
 
 import fp8_fx
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog
 from fp8_fx.model.recipe import Recipe
-from tests.helpers import Layer
+from tests.helpers import Layer, assert_matches, compiled, simulate
 
 RECIPE = {
     "*": "weight_only",
@@ -54,7 +56,8 @@ def test_precedence_before_and_after_json(name, key, setting):
         ({"fc": None}, "'fc' matches no module.*Nearest: 'net.fc'"),
         ({"re:net.f": None}, "matches no module"),
         ({"*.fc2": None}, "matches no module"),
-        ("rowwise", "A recipe is a dict"),
+        (["rowwise"], "A recipe is a dict"),
+        ("rowise", "unknown scheme 'rowise'"),
     ],
 )
 def test_mistakes_are_named(entries, message):
@@ -99,3 +102,13 @@ def test_a_shared_weight_with_two_entries_is_left_alone():
     catalog = Catalog({"": model}, Recipe({"b": "weight_only"}))
     decision = catalog.decide(weight, catalog.users(weight))
     assert decision.setting is None and "'a' and 'b' share a weight" in decision.reason.why
+
+
+def test_a_schemes_name_is_a_recipe_wherever_one_is_taken():
+    x = torch.randn(3, 64)
+    expected = simulate(layer := nn.Linear(64, 8), x, scheme="int8")
+    assert_matches(compiled(copy.deepcopy(layer), recipe="int8")(x), expected)
+    assert_matches(compiled(fp8_fx.configure(copy.deepcopy(layer), "int8"))(x), expected)
+    assert fp8_fx.explain(layer, "int8")(x).layers[""].scheme == "int8"
+    assert fp8_fx.FP8FxConfig("int8").recipe == {"*": "int8"}
+    assert_matches(fp8_fx.quantize_(layer, "int8")(x), expected)

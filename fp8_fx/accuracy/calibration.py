@@ -8,26 +8,27 @@ import contextlib
 import signal
 import tempfile
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fp8_fx.accuracy.fitting import can_share_out, fit_weight
+from fp8_fx.accuracy.batches import Batch, read_batches
+from fp8_fx.accuracy.fitting import experts_have_whole_blocks, fit_weight
 from fp8_fx.accuracy.hessians import gather_hessians
-from fp8_fx.accuracy.running import device_for, duplicate, each_batch, twin_of
+from fp8_fx.accuracy.isolation import device_for, duplicate, replica_of
 from fp8_fx.accuracy.search import search_width
 from fp8_fx.accuracy.statistics import Inputs, observe
 from fp8_fx.compat.sharding import is_sharded, local
-from fp8_fx.formats.format import as_bytes, scale_for
+from fp8_fx.formats.format import Quantized, as_bytes, scale_for
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place
+from fp8_fx.model.recipe import RecipeLike
+from fp8_fx.warning import warn
 from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion
 from fp8_fx.weights.packing import oriented, prepare, quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
@@ -37,20 +38,22 @@ _FEWEST_TOKENS = 32  # that an expert is calibrated from
 
 @contextlib.contextmanager
 def calibrated(
-    model: nn.Module, recipe: Mapping[str, Any] | None, batches: Iterable[Any], gptq: bool
+    model: nn.Module, recipe: RecipeLike, batches: Iterable[object], gptq: bool
 ) -> Iterator[WeightQuantizer]:
     """Calibrate on entry. The body installs the result, and Ctrl-C waits until it has."""
     with tempfile.TemporaryDirectory(prefix="fp8_fx-") as folder:
         with torch.inference_mode(False), torch.no_grad():
-            files, notes = _Calibration(twin_of(model, recipe), Path(folder), gptq).run(batches)
+            files, notes = _Calibration(replica_of(model, recipe), Path(folder), gptq).run(batches)
         for note in notes:
-            warnings.warn(note, stacklevel=4)
+            warn(note)
 
-        def quantizer(place: Place, module: nn.Module, weight: Tensor, setting: Setting) -> Any:
+        def quantizer(
+            place: Place, module: nn.Module, weight: Tensor, setting: Setting
+        ) -> Quantized:
             if place not in files:
                 return quantize_weight(weight, setting.weight_format)
             stored = safetensors.torch.load(files[place].read_bytes())
-            tensors = {name: each.to(weight.device, copy=True) for name, each in stored.items()}
+            tensors = {name: tensor.to(weight.device, copy=True) for name, tensor in stored.items()}
             if (shift := tensors.pop("bias_shift", None)) is not None:
                 _shift_bias(module, shift, weight.dtype)
             return prepare(setting.weight_format.wrap(**tensors))
@@ -60,23 +63,25 @@ def calibrated(
 
 
 class _Calibration:
-    def __init__(self, twin: nn.Module, folder: Path, gptq: bool) -> None:
-        self.twin, self.folder, self.gptq = twin, folder, gptq
-        self.catalog = Catalog({"": twin})
-        self.settings = {place: each for place, (each, _) in plan_conversion(self.catalog).items()}
+    def __init__(self, replica: nn.Module, folder: Path, gptq: bool) -> None:
+        self.replica, self.folder, self.gptq = replica, folder, gptq
+        self.catalog = Catalog({"": replica})
+        self.settings = {
+            place: setting for place, (setting, _) in plan_conversion(self.catalog).items()
+        }
         self.files: dict[Place, Path] = {}
         self.notes: dict[str, list[str]] = defaultdict(list)  # layers, by the warning about them
 
-    def run(self, given: Iterable[Any]) -> tuple[dict[Place, Path], list[str]]:
+    def run(self, given: Iterable[object]) -> tuple[dict[Place, Path], list[str]]:
         """The file of each calibrated weight, and the warnings to give."""
         for place in self.settings:
             if self.catalog.tensor_at(place).is_meta:
                 raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
         kept = []
 
-        def batches() -> Iterator[Any]:
-            for batch in each_batch(given, "Calibrating"):
-                batch = batch.without_cache(self.twin)
+        def batches() -> Iterator[Batch]:
+            for batch in read_batches(given, "Calibrating"):
+                batch = batch.without_cache(self.replica)
                 if self.gptq:  # A loader may reuse its tensors.
                     kept.append(duplicate(batch))
                 yield batch
@@ -85,7 +90,7 @@ class _Calibration:
             place: 1 if self.gptq else search_width(setting.weight_format)
             for place, setting in self.settings.items()
         }
-        seen = self._usable(observe(self.twin, batches(), widths))
+        seen = self._usable(observe(self.replica, batches(), widths))
         with tqdm(desc="Quantizing", total=len(seen), leave=False, unit="layer") as progress:
 
             def fit(place: Place, hessians: Mapping[int, Tensor] | None) -> None:
@@ -93,7 +98,7 @@ class _Calibration:
                 progress.update()
 
             if self.gptq:
-                gather_hessians(self.twin, kept, seen, fit)
+                gather_hessians(self.replica, kept, seen, fit)
             else:
                 for place in seen:
                     fit(place, None)
@@ -108,19 +113,23 @@ class _Calibration:
         for place, weight in self.catalog.linears():
             if isinstance(local(weight), FP8Weight):
                 skip(place, "are quantized already, and stay as they are")
-        usable, starved = {}, {}
+        usable = {}
+        starved: dict[str, int] = {}  # how many of each layer's experts saw too few tokens
         for place, setting in self.settings.items():
             weight, inputs = self.catalog.tensor_at(place), seen.get(place, Inputs())
             shape = oriented(weight.shape, inputs.transposed)
             if is_sharded(weight):
                 skip(place, "are sharded, and get plain scales")
                 continue
-            if not can_share_out(shape, setting.weight_format, inputs):
+            if not experts_have_whole_blocks(shape, setting.weight_format, inputs):
                 skip(place, "have a block or a rotation across two experts, and get plain scales")
                 continue
             if weight.ndim > 2 or inputs.experts > 1 or "experts" in place.layer.split("."):
-                matrices = inputs.matrices.items()
-                inputs.matrices = {i: each for i, each in matrices if each.count >= _FEWEST_TOKENS}
+                inputs.matrices = {
+                    expert: moments
+                    for expert, moments in inputs.matrices.items()
+                    if moments.count >= _FEWEST_TOKENS
+                }
                 count = len(weight) if weight.ndim > 2 else inputs.experts
                 starved[place.layer] = count - len(inputs.matrices)
             elif not inputs.matrices:
@@ -163,13 +172,13 @@ class _Calibration:
 
 
 @torch.no_grad()
-def _shift_bias(module: Any, shift: Tensor, dtype: torch.dtype) -> None:
+def _shift_bias(module: nn.Module, shift: Tensor, dtype: torch.dtype) -> None:
     """A new parameter, because another layer or a saved state may share the old one."""
-    if module.bias is None:
-        add_bias(module, shift.to(dtype))
+    bias = module.bias
+    if isinstance(bias, Tensor):
+        module.bias = nn.Parameter((bias + shift).to(bias.dtype), bias.requires_grad)
     else:
-        shifted = (module.bias + shift).to(module.bias.dtype)
-        module.bias = nn.Parameter(shifted, requires_grad=module.bias.requires_grad)
+        add_bias(module, shift.to(dtype))
 
 
 @contextlib.contextmanager

@@ -1,40 +1,40 @@
 """A report with measured errors, made without compiling or changing the model."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8_fx.accuracy.batches import Batch
+from fp8_fx.accuracy.isolation import isolated, replica_of, with_own_code
 from fp8_fx.accuracy.observer import Observation, Observer
 from fp8_fx.accuracy.outputs import Output, decibels, energies, main_output, mean_kl
-from fp8_fx.accuracy.running import Batch, aside, twin_of, with_own_code
 from fp8_fx.compat.sharding import local
 from fp8_fx.model.catalog import Catalog
+from fp8_fx.model.recipe import RecipeLike
 from fp8_fx.model.records import OutputError, forget
 from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
 from fp8_fx.weights.tensor import FP8Weight
 
 
-def explain(model: nn.Module, recipe: Mapping[str, Any] | None, batch: Batch) -> Report:
+def explain(model: nn.Module, recipe: RecipeLike, batch: Batch) -> Report:
     from fp8_fx.backend import rewrite_graph
 
-    exact, ratios = _measure_layers(twin_of(model, recipe), batch)
-    twin = twin_of(model, recipe)
-    rewritten = torch.compile(with_own_code(twin), backend=rewrite_graph, dynamic=False)
-    with aside(twin, compiling=True):
+    exact, ratios = _measure_layers(replica_of(model, recipe), batch)
+    replica = replica_of(model, recipe)
+    rewritten = torch.compile(with_own_code(replica), backend=rewrite_graph, dynamic=False)
+    with isolated(replica, compiling=True):
         approximate = main_output(batch.run(rewritten))
 
-    report = gather(twin)
-    forget(twin)  # It shares its weights with the model, and so would share their bindings.
+    report = gather(replica)
+    forget(replica)  # It shares its weights with the model, and so would share their bindings.
     for name, layer in report.layers.items():
         if layer.scheme and name in ratios:
             report.layers[name] = dataclasses.replace(layer, snr=ratios[name])
     # A model that is quantized already has no exact output to compare with.
-    stored = any(isinstance(local(each), FP8Weight) for each in twin.parameters())
-    if exact and approximate and not stored:
+    is_converted = any(isinstance(local(weight), FP8Weight) for weight in replica.parameters())
+    if exact and approximate and not is_converted:
         report.output_error = _output_error(exact, approximate, batch)
     return report
 
@@ -51,9 +51,9 @@ def _measure_layers(model: nn.Module, batch: Batch) -> tuple[Output | None, dict
         return product.exact
 
     observer = Observer(Catalog({"": model}))
-    with aside(model), observer.calling(measure):
+    with isolated(model), observer.calling(measure):
         result = batch.run(model)
-    return main_output(result), {name: decibels(each) for name, each in sums.items()}
+    return main_output(result), {name: decibels(total) for name, total in sums.items()}
 
 
 def _output_error(exact: Output, approximate: Output, batch: Batch) -> OutputError | None:

@@ -30,7 +30,7 @@ class _Share(NamedTuple):
         return part
 
 
-def can_share_out(shape: Sequence[int], format: Format, inputs: Inputs) -> bool:
+def experts_have_whole_blocks(shape: Sequence[int], format: Format, inputs: Inputs) -> bool:
     """Whether each expert of a weight of [outputs, inputs] has whole blocks to itself."""
     if len(shape) > 2 or inputs.experts == 1:
         return True
@@ -65,7 +65,10 @@ def fit_weight(
             values, plain, shares = weight[index], quantized.expert(index), [share(index, *whole)]
         else:
             values, plain = weight, quantized
-            shares = [share(i, *each) for i, each in enumerate(_ranges(weight.shape, inputs))]
+            shares = [
+                share(expert, *ranges)
+                for expert, ranges in enumerate(_ranges(weight.shape, inputs))
+            ]
         values = values.float().contiguous()
         if not values.isfinite().all():
             continue  # Plain rounding keeps the damage visible, and within its rows.
@@ -89,8 +92,8 @@ def _ranges(shape: Sequence[int], inputs: Inputs) -> Iterator[tuple[slice, slice
 def _search(values: Tensor, plain: Quantized, shares: Sequence[_Share]) -> Quantized:
     best = allocate(values.shape, plain.format, values.device)
     # Shares of the same rows choose together, because they have the same row scales.
-    for rows, group in groupby(shares, lambda each: each.rows):
-        pieces = torch.cat([each.pieces for each in group])
+    for rows, group in groupby(shares, lambda share: share.rows):
+        pieces = torch.cat([share.pieces for share in group])
         found = search_scales(values[rows], plain.channels(rows.start, rows.stop), pieces)
         write(best.channels(rows.start, rows.stop), found)
     return best

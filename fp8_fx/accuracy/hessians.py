@@ -14,9 +14,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from fp8_fx.accuracy.batches import Batch
+from fp8_fx.accuracy.isolation import device_for, isolated, replica_of
 from fp8_fx.accuracy.lockstep import Enter, in_lockstep
 from fp8_fx.accuracy.observer import Observation, Observer
-from fp8_fx.accuracy.running import Batch, aside, device_for, twin_of
 from fp8_fx.accuracy.statistics import Inputs, is_as_stored, tokens_of
 from fp8_fx.compat.tensors import version
 from fp8_fx.model.catalog import Catalog, Place
@@ -66,7 +67,8 @@ def _group_siblings(seen: Mapping[Place, Inputs]) -> dict[Place, _Siblings]:
     groups = defaultdict(list)
     for place, inputs in seen.items():
         routed = inputs.experts > 1  # Two such weights may share one input out differently.
-        groups[place if routed else (inputs.through_bias, *inputs.sources)].append(place)
+        key = place if routed else (inputs.through_bias, *inputs.sources)
+        groups[key].append(place)
     blocks: dict[str, int] = {}
     found = {}
     for places in groups.values():
@@ -88,9 +90,9 @@ def gather_hessians(
     catalog = Catalog({"": model})
     pending = _group_siblings(seen)
     # Batches take turns, so what a model stores during `forward` must not be shared between them.
-    constants = [each for each in model.buffers() if not version(each)]
+    constants = [buffer for buffer in model.buffers() if not version(buffer)]
 
-    def run(twin: nn.Module, batch: Batch, enter: Enter) -> None:
+    def run(replica: nn.Module, batch: Batch, enter: Enter) -> None:
         def note(product: Observation) -> Tensor:
             siblings = pending.get(product.selected.users[0])
             if siblings is not None and is_as_stored(catalog, product):
@@ -102,7 +104,7 @@ def gather_hessians(
             return product.exact
 
         with Observer(catalog, offload=True).calling(note):
-            batch.run(twin)
+            batch.run(replica)
 
     def hand_on(first: Place) -> None:
         siblings = pending.pop(first)
@@ -110,8 +112,8 @@ def gather_hessians(
         for place in siblings.places:
             use(place, hessians)
 
-    runs = [functools.partial(run, twin_of(model, None, constants), each) for each in batches]
-    with aside(model), contextlib.closing(in_lockstep(runs)) as blocks:
+    runs = [functools.partial(run, replica_of(model, None, constants), batch) for batch in batches]
+    with isolated(model), contextlib.closing(in_lockstep(runs)) as blocks:
         for _ in blocks:
             for first, siblings in list(pending.items()):
                 if siblings.products_left <= 0:

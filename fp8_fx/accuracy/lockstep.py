@@ -9,12 +9,12 @@ import functools
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from queue import SimpleQueue
-from typing import Any
 
 import torch
 
 from fp8_fx.kernels.threads import start_thread
 
+_Mode = contextlib.AbstractContextManager[object]
 Enter = Callable[[int], None]  # returns when it is the turn of that stage
 
 
@@ -23,7 +23,7 @@ class _Abandoned(BaseException):
 
 
 class _Call:
-    def __init__(self, function: Callable[[Enter], Any]) -> None:
+    def __init__(self, function: Callable[[Enter], object]) -> None:
         self.stage: int | None = -1  # the one that it is in or waits for; None when it has ended
         self.permits: SimpleQueue[bool] = SimpleQueue()
         self.stops: SimpleQueue[int | None] = SimpleQueue()
@@ -40,7 +40,7 @@ class _Call:
         if self.stage is None:
             self.future.result()  # Raises what the call raised.
 
-    def _run(self, modes: Sequence[Any]) -> None:
+    def _run(self, modes: Sequence[_Mode]) -> None:
         try:
             with contextlib.ExitStack() as stack:
                 for mode in modes:
@@ -58,7 +58,7 @@ class _Call:
                 raise _Abandoned
 
 
-def _modes_of_this_thread() -> list[Any]:
+def _modes_of_this_thread() -> list[_Mode]:
     """PyTorch keeps these for each thread, and a new one starts with the defaults."""
     device = torch.get_default_device()
     return [
@@ -73,7 +73,7 @@ def _modes_of_this_thread() -> list[Any]:
     ]
 
 
-def in_lockstep(functions: Sequence[Callable[[Enter], Any]]) -> Generator[None, None, None]:
+def in_lockstep(functions: Sequence[Callable[[Enter], object]]) -> Generator[None, None, None]:
     """Yield after each stage. Of those that calls wait for, the lowest is next.
 
     Closing the generator abandons the calls, and waits for their threads to end.

@@ -5,16 +5,16 @@ Hooks on modules would miss attention's projections and every use of a weight ou
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from fp8_fx.accuracy.running import device_for
+from fp8_fx.accuracy.isolation import device_for
 from fp8_fx.compat.tensors import operator_name, tree_map_only, version
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import Setting
@@ -61,7 +61,7 @@ class Observation(NamedTuple):
         found = defaultdict(list)
         for expert, part in zip(self.experts, parts, strict=False):
             found[expert].append(part.reshape(-1, part.shape[-1]))
-        joined = {expert: torch.cat(each) for expert, each in found.items()}
+        joined = {expert: torch.cat(pieces) for expert, pieces in found.items()}
         # Llama 4 gives every token to every expert, as zeros where it was not routed.
         return {expert: rows[rows.any(1)] for expert, rows in joined.items()}
 
@@ -100,13 +100,15 @@ class Observer(TorchFunctionMode):
     visit: Callable[[Observation], Tensor]
 
     def __init__(self, catalog: Catalog, offload: bool = False) -> None:
-        self.by_storage: dict[Any, list[Selected]] = defaultdict(list)
-        for each in _select(catalog):
-            self.by_storage[each.weight.untyped_storage()].append(each)
+        self.by_storage: dict[UntypedStorage, list[Selected]] = defaultdict(list)
+        for selected in _select(catalog):
+            self.by_storage[selected.weight.untyped_storage()].append(selected)
         self.offload = offload
         # By storage, while it lives: the results of `stack[ids]`, and the inputs seen so far.
-        self.picks: WeakKeyDictionary[Any, tuple[Selected, list[int]]] = WeakKeyDictionary()
-        self.sources: WeakKeyDictionary[Any, dict[Any, int]] = WeakKeyDictionary()
+        self.picks: WeakKeyDictionary[UntypedStorage, tuple[Selected, list[int]]] = (
+            WeakKeyDictionary()
+        )
+        self.sources: WeakKeyDictionary[UntypedStorage, dict[Hashable, int]] = WeakKeyDictionary()
         self.numbers = itertools.count()
 
     def calling(self, visit: Callable[[Observation], Tensor]) -> "Observer":
@@ -131,7 +133,9 @@ class Observer(TorchFunctionMode):
             self._note_pick(args[0], args[1], result)
         return result
 
-    def _observe(self, name: str, func: Any, args: Any, kwargs: Any) -> Observation | None:
+    def _observe(
+        self, name: str, func: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Observation | None:
         x, given, flipped, bias, ends, *_ = product_of(name, args, kwargs)
         operand = given
         if name == "bmm" and self._behind(x):  # `w @ x` is the transpose of `x.mT @ w.mT`.
@@ -143,32 +147,33 @@ class Observer(TorchFunctionMode):
         offset = int(operand.storage_offset() - stored.storage_offset())
         count = len(selected.weight) if stored.ndim == 3 else 1
         inputs = -2 if flipped else -1
-        along = operand.shape[inputs], operand.stride(inputs)
+        K, input_stride = operand.shape[inputs], operand.stride(inputs)
         if stored.ndim == 3 and operand.ndim == 2:  # a step of a loop over experts
             index = offset // stored[0].numel()
             stored, experts = stored[index], experts[index : index + 1]
         elif stored.ndim == 2 and selected.has_experts and operand.numel():  # the same, in DBRX
             count, experts = stored.numel() // operand.numel(), [offset // operand.numel()]
-            if along[1] == stored.stride(0):  # Its range of the rows is a range of the inputs.
-                along = len(stored), along[1]
+            if input_stride == stored.stride(0):  # Its range of the rows is a range of the inputs.
+                K = len(stored)
         elif (operand.shape[:-2], operand.stride(0)) != (stored.shape[:-2], stored.stride(0)):
             experts = ()
         views = stored.detach(), stored.detach().mT
-        matrix = next((m for m in views if (m.shape[-1], m.stride(-1)) == along), None)
-        if matrix is None or misfit(selected.setting, along[0]):
+        fitting = [view for view in views if (view.shape[-1], view.stride(-1)) == (K, input_stride)]
+        if not fitting or misfit(selected.setting, K):
             return None
+        matrix = fitting[0]  # as [outputs, inputs]
 
         def call_with(change: Callable[[Tensor], Tensor]) -> Tensor:
-            changed = tree_map_only(Tensor, change, (args, kwargs))
-            return func(*changed[0], **changed[1])
+            new_args, new_kwargs = tree_map_only(Tensor, change, (args, kwargs))
+            return func(*new_args, **new_kwargs)
 
         def quantized(setting: Setting) -> Tensor:
             view = _quantized_view(matrix, given, setting)
-            return call_with(lambda each: view if each is given else each)
+            return call_with(lambda tensor: view if tensor is given else tensor)
 
         # A GPU would not follow the CPU's autocast.
         if self.offload and device_for(x) != x.device and not torch.is_autocast_enabled("cpu"):
-            exact = call_with(lambda each: each.to(device_for(x))).to(x.device)
+            exact = call_with(lambda tensor: tensor.to(device_for(x))).to(x.device)
         else:
             exact = func(*args, **kwargs)
         return Observation(
@@ -185,7 +190,7 @@ class Observer(TorchFunctionMode):
             quantized=quantized,
         )
 
-    def _behind(self, operand: Any) -> _Operand | None:
+    def _behind(self, operand: Tensor) -> _Operand | None:
         """Several weights may lie in one storage."""
         if type(operand) not in _ORDINARY or operand.ndim < 2 or operand.layout != torch.strided:
             return None
@@ -195,15 +200,17 @@ class Observer(TorchFunctionMode):
             selected, ids = pick
             shape = len(ids), *selected.weight.shape[1:]
             return _Operand(selected, operand.as_strided(shape, selected.weight.stride(), 0), ids)
-        for each in self.by_storage.get(operand.untyped_storage(), ()):
-            offset = operand.storage_offset() - each.weight.storage_offset()
-            if operand.dtype == each.weight.dtype and 0 <= offset < each.weight.numel():
-                stacked = each.weight.ndim == 3
-                return _Operand(each, each.weight, range(len(each.weight) if stacked else 0))
+        for selected in self.by_storage.get(operand.untyped_storage(), ()):
+            weight = selected.weight
+            offset = operand.storage_offset() - weight.storage_offset()
+            if operand.dtype == weight.dtype and 0 <= offset < weight.numel():
+                return _Operand(selected, weight, range(len(weight)) if weight.ndim == 3 else ())
         return None
 
-    def _note_pick(self, stack: Tensor, ids: Any, result: Tensor) -> None:
-        found = self._behind(stack) if isinstance(ids, Tensor) and ids.ndim == 1 else None
+    def _note_pick(self, stack: Tensor, ids: object, result: Tensor) -> None:
+        if not (isinstance(ids, Tensor) and ids.ndim == 1):
+            return
+        found = self._behind(stack)
         if found and stack is found.selected.weight and stack.ndim == 3 and result.is_contiguous():
             experts = torch.arange(len(stack), device=ids.device)[ids].tolist()
             self.picks[result.untyped_storage()] = found.selected, experts

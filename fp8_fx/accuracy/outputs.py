@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ class Output(NamedTuple):
     is_logits: bool  # over the last dimension
 
 
-def main_output(result: Any) -> Output | None:
+def main_output(result: object) -> Output | None:
     """The field `logits`, or else the first floating-point tensor, preferably not a scalar."""
     if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
         result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
@@ -26,14 +26,14 @@ def main_output(result: Any) -> Output | None:
         # A regression has one logit, and a segmentation has its classes ahead of the pixels.
         return Output(logits, 1 <= logits.ndim <= 3 and logits.shape[-1] > 1)
     found = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.is_floating_point()]
-    return Output(min(found, key=lambda each: each.ndim == 0), False) if found else None
+    return Output(min(found, key=lambda tensor: tensor.ndim == 0), False) if found else None
 
 
 def energies(exact: Tensor, approximate: Tensor) -> Tensor:
     """The sums of squares of the signal and of the error. A shared infinity is a mask."""
     masked = exact.isinf() & (exact == approximate)
     parts = (exact.float(), approximate.float() - exact.float())
-    norms = [each.masked_fill(masked, 0).norm(dtype=torch.float64) for each in parts]
+    norms = [part.masked_fill(masked, 0).norm(dtype=torch.float64) for part in parts]
     return torch.stack(norms).square()
 
 
@@ -46,6 +46,6 @@ def mean_kl(exact: Tensor, approximate: Tensor) -> float:
     """The KL divergence between logits, in nats a row."""
     total = 0.0
     for pair in zip(exact.split(64), approximate.split(64), strict=True):
-        p, q = (each.double().log_softmax(-1) for each in pair)
+        p, q = (logits.double().log_softmax(-1) for logits in pair)
         total += float((p.exp() * (p - q)).masked_fill(p.isneginf(), 0).sum())
     return total / len(exact)

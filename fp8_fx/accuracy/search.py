@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import Format, Quantized, as_bytes, inverse_of
+from fp8_fx.formats.format import Format, Quantized, as_bytes, ceil_div, inverse_of, round_up
 from fp8_fx.weights.packing import allocate, write
 
 _SLICE = 2**18  # elements, which keeps a CPU's temporaries in its cache
@@ -19,7 +19,7 @@ def search_scales(values: Tensor, plain: Quantized, hessians: Tensor) -> Quantiz
     """`hessians` are the pieces on the diagonal of XᵀX: [K / width, width, width]."""
     format, (N, K) = plain.format, values.shape
     elements = _SLICE if values.is_cpu else _GPU_SLICE
-    rows = -(-elements // (K * format.block_rows)) * format.block_rows
+    rows = round_up(ceil_div(elements, K), format.block_rows)
     best = allocate(values.shape, format, values.device)
     for start in range(0, N, rows):
         stop = min(start + rows, N)
@@ -36,7 +36,7 @@ class BlockSearch:
 
     def __init__(self, plain: Quantized, into: Quantized) -> None:
         candidates = plain.format.scale_candidates(plain)
-        options = [as_bytes(each.tensors["block_scales"]).T for each in candidates]
+        options = [as_bytes(candidate.tensors["block_scales"]).T for candidate in candidates]
         self.options = torch.stack(options, 1)  # [blocks, candidates, N]
         self.unit, self.into = plain.scale[:, 0], into
 
@@ -67,8 +67,9 @@ def _search(values: Tensor, plain: Quantized, hessians: Tensor) -> Quantized:
         costs.append(format.reduce_blocks(_weighed(error, hessians), torch.sum))
     choice = torch.stack(costs, -1).argmin(-1, keepdim=True)
     finest = "block_scales" if format.block_scale else "scale"
-    options = torch.stack([as_bytes(each.tensors[finest]) for each in candidates], -1)
-    best = format.wrap(**candidates[0].tensors | {finest: options.gather(-1, choice)[..., 0]})
+    options = torch.stack([as_bytes(candidate.tensors[finest]) for candidate in candidates], -1)
+    chosen = {finest: options.gather(-1, choice)[..., 0]}
+    best = format.wrap(**candidates[0].tensors | chosen)
     return best.with_codes(format.code.nearest(values * inverse_of(best.value_scales())))
 
 

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8_fx.accuracy.batches import Batch
+from fp8_fx.accuracy.isolation import device_for, isolated
 from fp8_fx.accuracy.observer import Observation, Observer
-from fp8_fx.accuracy.running import Batch, aside, device_for
 from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed
 
 
@@ -19,8 +19,9 @@ class Moments:
     def __init__(self) -> None:
         self.count = 0
         self.amax = 0.0
-        self.sums: Any = 0  # [K]
-        self.products: Any = 0  # [K / width, width, width]: within groups of neighbouring inputs
+        self.sums = torch.zeros((), dtype=torch.float64, device="cpu")  # [K]
+        # [K / width, width, width]: within groups of neighbouring inputs
+        self.products = torch.zeros_like(self.sums)
 
     def add(self, rows: Tensor, width: int) -> None:
         self.count += len(rows)
@@ -28,8 +29,8 @@ class Moments:
         rows = rows.to(device_for(rows)).double()
         groups = rows.unflatten(1, (-1, width)).transpose(0, 1)
         products = groups.square().sum(1, keepdim=True) if width == 1 else groups.mT @ groups
-        self.sums += rows.sum(0).cpu()
-        self.products += products.cpu()
+        self.sums = self.sums + rows.sum(0).cpu()
+        self.products = self.products + products.cpu()
 
     @property
     def mean(self) -> Tensor:
@@ -93,6 +94,6 @@ def observe(
         return product.exact
 
     for batch in batches:
-        with aside(model), observer.calling(note):
+        with isolated(model), observer.calling(note):
             batch.run(model)
     return dict(seen)

@@ -9,7 +9,6 @@ identity, and the cost is the output's squared error.
 import copy
 import glob
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,13 +16,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fp8_fx.accuracy.batches import Batch, read_batches
 from fp8_fx.accuracy.budget import Option, choose
+from fp8_fx.accuracy.isolation import isolated, replica_of
 from fp8_fx.accuracy.observer import Observation, Observer, Selected
 from fp8_fx.accuracy.outputs import main_output
-from fp8_fx.accuracy.running import Batch, aside, each_batch, twin_of
 from fp8_fx.accuracy.statistics import is_as_stored
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import ATTACHED, Catalog, Place, is_transposed
+from fp8_fx.warning import warn
 from fp8_fx.weights.convert import obstacle, plan_conversion
 from fp8_fx.weights.packing import misfit, oriented
 
@@ -32,59 +33,61 @@ _Trials = Callable[[Selected], Sequence[Setting]]  # the settings in which to sc
 
 
 class _Ranking(NamedTuple):
-    harms: dict[tuple[Place, str], float]  # by a weight's first user and a scheme
+    costs: dict[tuple[Place, str | None], float]  # by a weight's first user and a scheme
     readers: dict[int, set[Place]]  # the weights that read each input
 
 
-def spare_the_worst(model: nn.Module, batches: Iterable[Any], keep: int) -> dict[str, Any]:
+def spare_the_worst(model: nn.Module, batches: Iterable[object], keep: int) -> dict[str, Any]:
     if isinstance(keep, bool) or not isinstance(keep, int) or keep < 0:
         raise ValueError(f"keep is the number of layers to leave alone, not {keep!r}.")
     recipe = _configured_recipe(model)
-    catalog = Catalog({"": twin_of(model, recipe)})
-    harms = _rank(catalog, batches, lambda selected: [selected.setting]).harms
-    for worst, _ in sorted(harms, key=harms.__getitem__, reverse=True)[:keep]:
+    catalog = Catalog({"": replica_of(model, recipe)})
+    costs = _rank(catalog, batches, lambda selected: [selected.setting]).costs
+    for worst, _ in sorted(costs, key=costs.__getitem__, reverse=True)[:keep]:
         recipe |= _entries(catalog, worst, None)
     return recipe
 
 
-def fit_budget(model: nn.Module, batches: Iterable[Any], bits: float) -> dict[str, Any]:
+def fit_budget(model: nn.Module, batches: Iterable[object], bits: float) -> dict[str, Any]:
     if isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
         raise ValueError(f"bits is the mean size of a weight, such as 6, not {bits!r}.")
     recipe = _configured_recipe(model)
     # The configured recipe says only which layers to leave alone. Any other fits `rowwise`.
     selection = {key: _scheme_of(value) and "rowwise" for key, value in recipe.items()}
-    catalog = Catalog({"": twin_of(model, selection)})
+    catalog = Catalog({"": replica_of(model, selection)})
     sizes = {place: _sizes(catalog, place) for place in plan_conversion(catalog)}
     counts = {place: catalog.tensor_at(place).numel() for place in sizes}
     if not sizes:
         raise ValueError("The model has no linear layer that can be quantized.")
-    least = sum(min(each.values()) for each in sizes.values()) / sum(counts.values())
+    least = sum(min(by_scheme.values()) for by_scheme in sizes.values()) / sum(counts.values())
     if bits < least:
         raise ValueError(
             f"bits={bits} cannot be met. With their scales, these layers need at least "
             f"{math.ceil(100 * least) / 100} bits a weight."
         )
-    harms, readers = _rank(
-        catalog, batches, lambda each: [Setting(x) for x in sizes.get(each.users[0], ()) if x]
-    )
+
+    def trials(selected: Selected) -> list[Setting]:
+        return [Setting(scheme) for scheme in sizes.get(selected.users[0], ()) if scheme]
+
+    costs, readers = _rank(catalog, batches, trials)
     # A layer that could not be ranked is taken to be as sensitive as the average one.
     rates: dict[str | None, float] = {None: 0}
     for scheme in _MIXED:
-        ranked = [place for place in sizes if (place, scheme) in harms]
+        ranked = [place for place in sizes if (place, scheme) in costs]
         total = sum(counts[place] for place in ranked) or 1
-        rates[scheme] = sum(harms[place, scheme] for place in ranked) / total
+        rates[scheme] = sum(costs[place, scheme] for place in ranked) / total
 
-    def option(group: Sequence[Place], scheme: Any) -> Option:
-        harm = sum(harms.get((each, scheme), rates[scheme] * counts[each]) for each in group)
-        return Option(sum(sizes[each][scheme] for each in group), harm)
+    def option(group: Sequence[Place], scheme: str | None) -> Option:
+        error = sum(costs.get((place, scheme), rates[scheme] * counts[place]) for place in group)
+        return Option(sum(sizes[place][scheme] for place in group), error)
 
     groups = _launches(list(sizes), readers.values())
-    schemes = [list(sizes[first]) for first, *_ in groups]
-    menus = [[option(group, x) for x in each] for group, each in zip(groups, schemes, strict=True)]
+    menus = [[option(group, scheme) for scheme in sizes[group[0]]] for group in groups]
     chosen = choose(menus, bits * sum(counts.values()))
-    for group, each, index in zip(groups, schemes, chosen, strict=True):
+    for group, index in zip(groups, chosen, strict=True):
+        scheme_chosen = list(sizes[group[0]])[index]
         for place in group:
-            recipe |= _entries(catalog, place, each[index])
+            recipe |= _entries(catalog, place, scheme_chosen)
     return recipe
 
 
@@ -94,12 +97,12 @@ def _configured_recipe(model: nn.Module) -> dict[str, Any]:
     return {"*": Setting().scheme} | ({} if name else copy.deepcopy(entries))
 
 
-def _scheme_of(entry: Any) -> str | None:
+def _scheme_of(entry: Mapping[str, Any] | str | None) -> str | None:
     return entry.get("scheme", Setting().scheme) if isinstance(entry, Mapping) else entry
 
 
 def _entries(catalog: Catalog, first: Place, scheme: str | None) -> dict[str, str | None]:
-    return {glob.escape(each.layer): scheme for each in catalog.users(catalog.tensor_at(first))}
+    return {glob.escape(user.layer): scheme for user in catalog.users(catalog.tensor_at(first))}
 
 
 def _sizes(catalog: Catalog, place: Place) -> dict[str | None, int]:
@@ -117,7 +120,7 @@ def _launches(places: Sequence[Place], readers: Iterable[set[Place]]) -> list[li
     """Group the weights that read the same input. They share a launch only in one scheme."""
     groups = {place: {place} for place in places}
     for siblings in readers:
-        joined = set[Place]().union(*(groups[each] for each in siblings))
+        joined = set[Place]().union(*(groups[place] for place in siblings))
         groups |= dict.fromkeys(joined, joined)
     ordered = defaultdict(list)
     for place in places:
@@ -125,26 +128,24 @@ def _launches(places: Sequence[Place], readers: Iterable[set[Place]]) -> list[li
     return list(ordered.values())
 
 
-def _rank(catalog: Catalog, batches: Iterable[Any], trials: _Trials) -> _Ranking:
+def _rank(catalog: Catalog, batches: Iterable[object], trials: _Trials) -> _Ranking:
     model, ranking = catalog.modules[""], _Ranking(defaultdict(float), defaultdict(set))
     observer, generator = Observer(catalog), torch.Generator().manual_seed(0)
-    for batch in each_batch(batches, "Ranking layers"):
-        with aside(model, grad=True):
+    for batch in read_batches(batches, "Ranking layers"):
+        with isolated(model, grad=True):
             _score_batch(catalog, observer, batch, generator, trials, ranking)
-    if not ranking.harms:
+    if not ranking.costs:
         raise ValueError("No layer that can be quantized has a gradient from the model's output.")
-    ranked = {first for first, _ in ranking.harms}
-    missed = [
-        repr(place.layer)
-        for place, weight in catalog.linears()
-        if (users := catalog.users(weight))[0] not in ranked
-        and catalog.decide(weight, users).setting
-    ]
+    ranked = {first for first, _ in ranking.costs}
+    missed = []
+    for place, weight in catalog.linears():
+        users = catalog.users(weight)
+        if users[0] not in ranked and catalog.decide(weight, users).setting:
+            missed.append(repr(place.layer))
     if missed:
-        warnings.warn(
+        warn(
             "fp8_fx cannot rank layers that are unused, sharded, quantized already or multiplied "
-            f"in a form that it does not measure: {', '.join(missed)}.",
-            stacklevel=4,
+            f"in a form that it does not measure: {', '.join(missed)}."
         )
     return ranking
 
@@ -157,7 +158,8 @@ def _score_batch(
     trials: _Trials,
     ranking: _Ranking,
 ) -> None:
-    dials: dict[Tensor, tuple[Place, str]] = {}
+    # One for each token of each product, by which its error is multiplied.
+    multipliers: dict[Tensor, tuple[Place, str]] = {}
 
     def add_error(product: Observation) -> Tensor:
         """Times zero, so that only the gradient sees it: as `vᵀ J d` for each token."""
@@ -167,17 +169,17 @@ def _score_batch(
                 continue
             with torch.no_grad():
                 error = product.quantized(setting) - product.exact
-            dial = error.new_zeros((*error.shape[:-1], 1), requires_grad=True)
-            dials[dial] = first, setting.scheme
+            multiplier = error.new_zeros((*error.shape[:-1], 1), requires_grad=True)
+            multipliers[multiplier] = first, setting.scheme
             if is_as_stored(catalog, product):
                 ranking.readers[product.source].add(first)
-            result = result + dial * error
+            result = result + multiplier * error
         return result
 
     with observer.calling(add_error):
         result = batch.run(catalog.modules[""])
     output = main_output(result)
-    if output is None or not output.values.requires_grad or not dials:
+    if output is None or not output.values.requires_grad or not multipliers:
         return
     rows = batch.tokens(output.values)
     probe = torch.randn(rows.shape, generator=generator).to(rows.device)
@@ -185,9 +187,9 @@ def _score_batch(
         probabilities = rows.detach().float().softmax(-1)
         probe *= probabilities.sqrt()
         probe -= probabilities * probe.sum(-1, keepdim=True)
-    effects = torch.autograd.grad(rows, list(dials), probe.to(rows.dtype), allow_unused=True)
-    for (first, scheme), effect in zip(dials.values(), effects, strict=True):
+    effects = torch.autograd.grad(rows, list(multipliers), probe.to(rows.dtype), allow_unused=True)
+    for (first, scheme), effect in zip(multipliers.values(), effects, strict=True):
         if effect is not None:
-            ranking.harms[first, scheme] += float(effect.float().square().sum())
-            if not math.isfinite(ranking.harms[first, scheme]):
+            ranking.costs[first, scheme] += float(effect.float().square().sum())
+            if not math.isfinite(ranking.costs[first, scheme]):
                 raise ValueError(f"The effect of {first.layer!r} on the output is not finite.")

@@ -5,14 +5,15 @@ Importing this hooks into Dynamo, so the rest of the package leaves that to the 
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
 from torch import fx
 
-from fp8_fx.backend import lapses
+from fp8_fx.backend import bypasses
 from fp8_fx.backend.compiled import CompiledGraph
-from fp8_fx.backend.naming import find_scope
+from fp8_fx.backend.naming import running_scope
 from fp8_fx.backend.options import parse_options, snapshot
 from fp8_fx.compat.dynamo import replace_backend_options, watch_graph_breaks, watch_recompile_limit
 from fp8_fx.compat.graphs import is_plain
@@ -47,15 +48,17 @@ def _bound(graph: CompiledGraph, example_inputs: Sequence[Any]) -> Callable[...,
     return graph.run
 
 
-def _record_break(ending: tuple[str, Any], backend: Any, arguments: dict[str, Any]) -> None:
-    if lapses.is_ours(backend):
-        found = records.records_of(find_scope({}, {}, None).owner, options_key(**arguments))
-        found.graph_breaks[records.GraphBreak.at(*ending)] = None
+def _record_break(
+    ending: tuple[str, FrameSummary], backend: object, arguments: dict[str, Any]
+) -> None:
+    if bypasses.is_ours(backend):
+        owned = records.records_of(running_scope().owner, options_key(**arguments))
+        owned.graph_breaks[records.GraphBreak.at(*ending)] = None
 
 
-def _record_limit(code: CodeType, backend: Any, arguments: dict[str, Any]) -> None:
-    if lapses.is_ours(backend):
-        lapses.note_recompile_limit(find_scope({}, {}, None), options_key(**arguments), code)
+def _record_limit(code: CodeType, backend: object, arguments: dict[str, Any]) -> None:
+    if bypasses.is_ours(backend):
+        bypasses.note_recompile_limit(running_scope(), options_key(**arguments), code)
 
 
 watch_graph_breaks(_record_break)

@@ -9,17 +9,17 @@ import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from fp8_fx.backend import lapses
+from fp8_fx.backend import bypasses
 from fp8_fx.backend.decisions import Uses, decide, describe, plan
 from fp8_fx.backend.naming import Scope, find_scope
 from fp8_fx.backend.options import Options
 from fp8_fx.compat import inductor
-from fp8_fx.compat.graphs import copy_graph, graph_break_of, is_plain, is_static, path_of
+from fp8_fx.compat.graphs import copy_graph, graph_break_of, is_plain, is_static, log_graph, path_of
 from fp8_fx.compat.inductor import (
     LateTracing,
     as_static_example,
@@ -48,7 +48,7 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]
     return lambda inputs: [inputs[position] for position in positions]
 
 
-def _unbind(graph: "weakref.ref[CompiledGraph]", key: tuple[int, ...], *_: Any) -> None:
+def _unbind(graph: "weakref.ref[CompiledGraph]", key: tuple[int, ...], *_: object) -> None:
     if (alive := graph()) is not None:
         alive.bindings.pop(key, None)
 
@@ -67,6 +67,15 @@ class Variant:
         self.pick_kept = _picker(self.rewritten.kept)
 
 
+class _Converted(NamedTuple):
+    """A weight that is an `FP8Weight`, as it was when it was bound."""
+
+    position: int
+    codes: Tensor
+    usage: Usage
+    rescalings: int
+
+
 @dataclass
 class Binding:
     """A variant, with the codes and scales of one set of weights."""
@@ -74,11 +83,11 @@ class Binding:
     variant: Variant
     quantized: list[Tensor]
     fp8_copies: list[tuple[int, FP8Copy]]
-    # Of weights that are FP8 already: the codes, their usage, and its count of rescalings.
-    stored: list[tuple[int, Tensor, Usage, int]]
-    anchors: list[Any]  # weak references whose death retires this binding
+    converted: list[_Converted]
+    anchors: list[weakref.ref[Any]]  # The death of any of these retires the binding.
     watches_seen: int = -1
-    read: list[tuple[int, Watch]] = field(default_factory=list)
+    # Inputs that the compiled code reads although they are watched for writes.
+    watched: list[tuple[int, Watch]] = field(default_factory=list)
 
     def update(self, inputs: Sequence[Any]) -> bool:
         """Requantize what has changed. False if a weight is not the one that was bound."""
@@ -88,7 +97,7 @@ class Binding:
                 if not fp8_copy.follows(weight):
                     return False
                 fp8_copy.update(weight)
-        for position, codes, usage, rescalings in self.stored:
+        for position, codes, usage, rescalings in self.converted:
             if inputs[position].codes is not codes or usage.rescalings != rescalings:
                 return False
         return True
@@ -98,6 +107,7 @@ class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Options, options_key: str) -> None:
         self.options, self.options_key = options, options_key
         self.before = copy_graph(module)
+        log_graph("before_passes", self.before)
         self.opened = copy_graph(module)
         open_attention(self.opened.graph)
         open_shards(self.opened.graph)
@@ -133,18 +143,19 @@ class CompiledGraph:
         function = variant.compiled
         if variant.suits is not None and not variant.suits(inputs):
             function = variant.rewritten.module
-        if not binding.read:
+        if not binding.watched:
             return function(*variant.pick_kept(inputs), *binding.quantized)
-        watched = [(held[position], watch) for position, watch in binding.read]
+        watched = [(held[position], watch) for position, watch in binding.watched]
         return read_only(watched, lambda: function(*variant.pick_kept(inputs), *binding.quantized))
 
     def _find_watched_inputs(self, binding: Binding, inputs: Sequence[Any]) -> None:
         """Such as an embedding that is tied to a head, which may be in another graph."""
         seen, kept = Watch.created, set(binding.variant.rewritten.kept)
-        found = [
-            (at, watches.get(inputs[at].untyped_storage())) for at in self.only_read if at in kept
-        ]
-        binding.read = [(position, watch) for position, watch in found if watch]
+        watched = []
+        for position in self.only_read:
+            if position in kept and (watch := watches.get(inputs[position].untyped_storage())):
+                watched.append((position, watch))
+        binding.watched = watched
         binding.watches_seen = seen
 
     def bind(self, inputs: Sequence[Any], tracing: bool = False) -> Binding:
@@ -156,7 +167,9 @@ class CompiledGraph:
             variant = self.variants.get(tuple(plans.items()))
             passes = Rewrite(self.opened, plans, self.options.kernel, self.options.fusions)
             rewritten = variant.rewritten if variant else passes.run()
-            quantized, fp8_copies, stored = self._codes_and_scales(rewritten, plans, weights, scope)
+            quantized, fp8_copies, converted = self._codes_and_scales(
+                rewritten, plans, weights, scope
+            )
             if variant is None:
                 variant = self._compile(rewritten, passes, inputs if tracing else None, quantized)
                 self.variants[tuple(plans.items())] = variant
@@ -168,20 +181,19 @@ class CompiledGraph:
         names = {position: places[0].layer for position, places in scope.places.items()}
         modules = scope.catalog.modules
         records.add(scope.owner, modules, self.options_key, variant.record, names, layers)
-        lapses.note_generate(scope, self.options_key)
-        if variant.record.lapse:
-            lapses.note(scope, self.options_key, variant.record.lapse)
+        bypasses.note_generate(scope, self.options_key)
+        if variant.record.bypass:
+            bypasses.note(scope, self.options_key, variant.record.bypass)
 
         key = tuple(map(id, self.pick_weights(inputs)))
-        holders = [
-            modules[p.path] for each in scope.places.values() for p in each if p.path in modules
-        ]
+        paths = [place.path for places in scope.places.values() for place in places]
+        holders = [modules[path] for path in paths if path in modules]
         unbind = functools.partial(_unbind, weakref.ref(self), key)
         for holder in holders:
             records.unbinders.setdefault(holder, {})[id(self), key] = unbind
         living = [*holders, *(local(inputs[at]).untyped_storage() for at in self.weights)]
-        anchors = [weakref.ref(each, unbind) for each in living]
-        binding = self.bindings[key] = Binding(variant, quantized, fp8_copies, stored, anchors)
+        anchors = [weakref.ref(thing, unbind) for thing in living]
+        binding = self.bindings[key] = Binding(variant, quantized, fp8_copies, converted, anchors)
         return binding
 
     def _codes_and_scales(
@@ -190,27 +202,33 @@ class CompiledGraph:
         plans: dict[int, WeightPlan],
         weights: dict[int, Tensor],
         scope: Scope,
-    ) -> tuple[list[Tensor], list[tuple[int, FP8Copy]], list[Any]]:
+    ) -> tuple[list[Tensor], list[tuple[int, FP8Copy]], list[_Converted]]:
+        """The inputs that the passes added, and the weights behind them, by their kind."""
         sources: dict[tuple[int, bool], FP8Copy | FP8Weight] = {}
         quantized = []
         for position, window, name in rewritten.added:
             weight, place = local(weights[position]), scope.places[position][0]
-            key = position, window is not None and window.transposed
+            transposed = window is not None and window.transposed
+            key = position, transposed
             if isinstance(weight, FP8Weight):
                 sources[key] = weight
             elif key not in sources:
                 owner, setting = scope.catalog.modules.get(place.path), plans[position].setting
                 sources[key] = fp8_copy_of(
-                    owner, place.attribute, weight, setting.weight_format, key[1]
+                    owner, place.attribute, weight, setting.weight_format, transposed
                 )
             whole = sources[key].quantized
             with torch.inference_mode(False):
-                part = getattr(whole.channels(*window[1:]) if window else whole, name)
-                quantized.append(as_bytes(part))
-        fp8_copies = [(at, each) for (at, _), each in sources.items() if isinstance(each, FP8Copy)]
-        codes = [(at, w.codes) for (at, _), w in sources.items() if isinstance(w, FP8Weight)]
-        stored = [(at, each, usage_of(each), usage_of(each).rescalings) for at, each in codes]
-        return quantized, fp8_copies, stored
+                part = whole.channels(window.start, window.stop) if window else whole
+                quantized.append(as_bytes(part.tensors[name]))
+        fp8_copies, converted = [], []
+        for (position, _), source in sources.items():
+            if isinstance(source, FP8Copy):
+                fp8_copies.append((position, source))
+            else:
+                usage = usage_of(source.codes)
+                converted.append(_Converted(position, source.codes, usage, usage.rescalings))
+        return quantized, fp8_copies, converted
 
     def _compile(
         self,

@@ -1,5 +1,6 @@
 """Combine what the graph allows with what the recipe wants, and put the outcome on record."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from fp8_fx.backend.naming import Scope
 from fp8_fx.compat.graphs import size_hint
 from fp8_fx.compat.sharding import local
 from fp8_fx.kernels.devices import gpu_of, scheme_on
-from fp8_fx.model.catalog import Decision
+from fp8_fx.model.catalog import OUTSIDE, Decision, Place
 from fp8_fx.model.records import Layer, Reason
 from fp8_fx.ops.usage import usage_of
 from fp8_fx.passes import nodes
@@ -29,8 +30,13 @@ class Uses:
         self.matches: dict[int, list[Match]] = defaultdict(list)
         for match in survey.matches:
             self.matches[position[match.source]].append(match)
-        self.refusals = {position[each.source]: each for each in survey.refusals if each.source}
-        self.nameless = [each for each in survey.refusals if each.source is None]
+        self.refusals: dict[int, Refusal] = {}
+        self.nameless: list[Refusal] = []  # of linears whose weight is no parameter or buffer
+        for refusal in survey.refusals:
+            if refusal.source is None:
+                self.nameless.append(refusal)
+            else:
+                self.refusals[position[refusal.source]] = refusal
         self.positions = sorted({*self.matches, *self.refusals})
 
 
@@ -40,31 +46,8 @@ def decide(
     decisions = {}
     for position, weight in weights.items():
         places = scope.places[position]
-        decision, shard = scope.catalog.decide(weight, places), local(weight)
-        if isinstance(shard, FP8Weight):  # The original is gone, so no recipe can undo this.
-            key = decision.key if decision.setting == shard.setting else "(quantize_)"
-            decision = Decision(key, shard.setting)
-        elif places[0].path is None and not isinstance(weight, nn.Parameter):
-            why = "the weight is not a parameter or a buffer of the compiled model"
-            decision = decision._replace(setting=None, reason=Reason(why, "Register it as one."))
-        elif decision.setting and not gpu_of(shard.device).gains_from(decision.setting):
-            why = f"{gpu_of(shard.device).name} is too old for this scheme to be any faster"
-            reason = Reason(
-                why, "Use the scheme 'int8'. To save only memory, call fp8_fx.quantize_."
-            )
-            decision = decision._replace(setting=None, reason=reason)
-        if decision.setting and position in uses.refusals:
-            reason = uses.refusals[position].reason
-            if uses.matches.get(position):
-                decision = decision._replace(
-                    reason=reason._replace(why=f"in one use, {reason.why}")
-                )
-            else:
-                decision = decision._replace(setting=None, reason=reason)
-        for match in uses.matches.get(position, ()):
-            inputs = oriented(shard.shape, match.window.transposed)[-1]
-            if decision.setting and (fault := misfit(decision.setting, inputs)):
-                decision = decision._replace(setting=None, reason=fault)
+        decision = _decide_for_weight(weight, places, scope)
+        decision = _limited_by_graph(decision, local(weight), position, uses)
         if strict and decision.selected and decision.reason:
             raise _strict_error(places[0].layer, decision.reason)
         decisions[position] = decision
@@ -73,13 +56,50 @@ def decide(
     return decisions
 
 
+def _decide_for_weight(weight: Tensor, places: Sequence[Place], scope: Scope) -> Decision:
+    decision, shard = scope.catalog.decide(weight, places), local(weight)
+    if isinstance(shard, FP8Weight):  # The original is gone, so no recipe can undo this.
+        key = decision.key if decision.setting == shard.setting else "(quantize_)"
+        return Decision(key, shard.setting)
+    if places[0].path == OUTSIDE and not isinstance(weight, nn.Parameter):
+        why = "the weight is not a parameter or a buffer of the compiled model"
+        return _refused(decision, Reason(why, "Register it as one."))
+    gpu = gpu_of(shard.device)
+    if decision.setting and not gpu.gains_from(decision.setting):
+        why = f"{gpu.name} is too old for this scheme to be any faster"
+        remedy = "Use the scheme 'int8'. To save only memory, call fp8_fx.quantize_."
+        return _refused(decision, Reason(why, remedy))
+    return decision
+
+
+def _limited_by_graph(decision: Decision, shard: Tensor, position: int, uses: Uses) -> Decision:
+    setting, matches = decision.setting, uses.matches.get(position, [])
+    if setting is None:
+        return decision
+    if position in uses.refusals:
+        reason = uses.refusals[position].reason
+        if not matches:
+            return _refused(decision, reason)
+        decision = decision._replace(reason=Reason(f"in one use, {reason.why}", reason.remedy))
+    for match in matches:
+        inputs = oriented(shard.shape, match.window.transposed)[-1]
+        if fault := misfit(setting, inputs):
+            return _refused(decision, fault)
+    return decision
+
+
+def _refused(decision: Decision, reason: Reason) -> Decision:
+    return decision._replace(setting=None, reason=reason)
+
+
 def plan(decisions: Mapping[int, Decision], weights: Mapping[int, Tensor]) -> dict[int, WeightPlan]:
-    plans, first_with = {}, dict[float, int]()
+    plans = {}
+    first_with_scale: dict[float, int] = {}
     for position, decision in decisions.items():
         if decision.setting:
             scale = getattr(local(weights[position]), "input_scale", None)
-            shared = None if scale is None else first_with.setdefault(float(scale), position)
-            plans[position] = WeightPlan(decision.setting, shared)
+            first = None if scale is None else first_with_scale.setdefault(float(scale), position)
+            plans[position] = WeightPlan(decision.setting, first)
     return plans
 
 
@@ -104,46 +124,59 @@ def describe(
     for note in rewritten.notes:
         fused[note.position] += note.fused
     layers = [_nameless(refusal) for refusal in uses.nameless]
-    for position in weights:
-        weight, (key, setting, reason, _) = local(weights[position]), decisions[position]
-        matches = uses.matches.get(position, [])
-        shape = oriented(weight.shape, bool(matches) and matches[0].window.transposed)
-        reason = reason or (caveat(setting, shape[-1], weight.device) if setting else None)
-        before = weight.numel() * weight.itemsize
-        facts = {
-            "shape": shape,
-            "device": weight.device,
-            "bytes_before": before,
-            "bytes_after": before,
-            "key": key,
-            "reason": reason and reason.why,
-            "remedy": reason and reason.remedy,
-            "flops": sum(2 * _elements(nodes.example(m.node).shape) * shape[-1] for m in matches)
-            if matches
-            else _flops(uses.refusals[position].node, shape),
-        }
-        if setting:
-            gpu, converted = gpu_of(weight.device), isinstance(weight, FP8Weight)
-            scheme = scheme_on(gpu, setting.scheme)
-            facts |= {
-                "scheme": scheme,
-                "bytes_after": allocate(shape, setting.weight_format, "meta").nbytes,
-                "keeps_original": not converted,
-                "fused": tuple(dict.fromkeys(fused[position])),
-                "kernel": kernel,
-                "_usage": usage_of(weight.codes if converted else copies[position]),
-            }
+    for position, decision in decisions.items():
+        weight, matches = local(weights[position]), uses.matches.get(position, [])
+        layer = _as_unquantized(weight, decision, position, uses)
+        if setting := decision.setting:
+            is_converted = isinstance(weight, FP8Weight)
+            layer = dataclasses.replace(
+                layer,
+                scheme=scheme_on(gpu_of(weight.device), setting.scheme),
+                bytes_after=allocate(layer.shape, setting.weight_format, "meta").nbytes,
+                keeps_original=not is_converted,
+                fused=tuple(dict.fromkeys(fused[position])),
+                kernel=kernel,
+                _usage=usage_of(weight.codes if is_converted else copies[position]),
+            )
         for place in scope.places[position]:
             # A table that is only passed to an opaque op is most likely just looked up there.
-            if matches or place.path is None or not scope.catalog.is_embedding(place):
-                layers.append(Layer(place.layer, **facts))  # type: ignore[arg-type]
+            if matches or place.path == OUTSIDE or not scope.catalog.is_embedding(place):
+                layers.append(dataclasses.replace(layer, name=place.layer))
     return layers
+
+
+def _as_unquantized(weight: Tensor, decision: Decision, position: int, uses: Uses) -> Layer:
+    """A weight's record, still without a name or a scheme."""
+    matches = uses.matches.get(position, [])
+    shape = oriented(weight.shape, bool(matches) and matches[0].window.transposed)
+    if matches:
+        outputs = sum(_elements(nodes.example(match.node).shape) for match in matches)
+        flops = 2 * outputs * shape[-1]
+    else:
+        flops = _flops(uses.refusals[position].node, shape)
+    reason = decision.reason
+    if reason is None and decision.setting:
+        reason = caveat(decision.setting, shape[-1], weight.device)
+    why, remedy = reason or (None, None)
+    size = weight.numel() * weight.itemsize
+    return Layer(
+        "",
+        shape,
+        weight.device,
+        size,
+        size,
+        key=decision.key,
+        reason=why,
+        remedy=remedy,
+        flops=flops,
+    )
 
 
 def _flops(node: fx.Node, shape: tuple[int, ...]) -> int:
     """At the traced sizes, taking each row of the result to have gone through one matrix."""
     result = nodes.example(node)
-    result = result[0] if isinstance(result, tuple | list) and result else result
+    if isinstance(result, tuple | list) and result:
+        result = result[0]
     if not isinstance(result, Tensor) or result.is_nested:
         return 0
     return 2 * _elements([*result.shape[:-1], *shape[-2:]])

@@ -32,8 +32,10 @@ def snapshot(options: Mapping[str, Any]) -> dict[str, Any]:
 
     With the user's own dicts, that would ignore a later edit, and the order of patterns.
     """
-    copied = {key: copy.deepcopy(each) if key in _OURS else each for key, each in options.items()}
-    if copied.get("recipe"):
+    copied = {
+        key: copy.deepcopy(value) if key in _OURS else value for key, value in options.items()
+    }
+    if isinstance(copied.get("recipe"), Mapping):
         copied["recipe"] = _OrderedRecipe(copied["recipe"])
     return copied
 

@@ -72,17 +72,18 @@ def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
         raise ValueError(f"{origin} {too_deep}") from None
     if not isinstance(value, dict):
         raise ValueError(f"{origin} must hold a JSON object.")
-    for key, each in value.items():
-        if _nests(each, MAX_JSON_DEPTH):
+    for key, item in value.items():
+        if _nests(item, MAX_JSON_DEPTH):
             raise ValueError(f"{key!r} in {origin} {too_deep}")
     return value
 
 
-def _nests(value: Any, levels: int) -> bool:
+def _nests(value: object, levels: int) -> bool:
+    """Whether `value` has so many levels of objects and lists."""
     if not isinstance(value, dict | list):
         return False
     inner = value.values() if isinstance(value, dict) else value
-    return levels == 1 or any(_nests(each, levels - 1) for each in inner)
+    return levels == 1 or any(_nests(item, levels - 1) for item in inner)
 
 
 def write_json(file: Path, value: dict[str, Any]) -> None:
@@ -144,8 +145,10 @@ def shards_in(index: Path) -> list[Path]:
 def main_names(variant: str | None = None) -> list[str]:
     """What the weights or their index may be called, in the order of preference."""
     tag = f".{variant}" if variant else ""
-    forms = (f"{{}}{tag}.safetensors", f"{{}}.safetensors.index{tag}.json")
-    return [form.format(Path(name).stem) for name in (WEIGHTS, DIFFUSERS_WEIGHTS) for form in forms]
+    names = []
+    for stem in (Path(WEIGHTS).stem, Path(DIFFUSERS_WEIGHTS).stem):
+        names += [f"{stem}{tag}.safetensors", f"{stem}.safetensors.index{tag}.json"]
+    return names
 
 
 def _main_file(folder: Path, variant: str | None) -> Path:
@@ -153,7 +156,7 @@ def _main_file(folder: Path, variant: str | None) -> Path:
     for pattern in (*main_names(variant), *others):
         found = sorted(folder.glob(pattern))
         if len(found) > 1:
-            raise ValueError(f"{folder} holds {[each.name for each in found]}. Name one of them.")
+            raise ValueError(f"{folder} holds {[file.name for file in found]}. Name one of them.")
         if found:
             return found[0]
     wanted = f"safetensors file of the variant {variant!r}" if variant else "safetensors file"

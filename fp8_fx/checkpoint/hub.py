@@ -6,11 +6,16 @@ import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from fp8_fx.checkpoint import files
 from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.warning import warn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _LICENSES = "LICENSE*"
@@ -55,12 +60,12 @@ def fetch(
 
     wanted = [files.CONFIG, files.GENERATION_CONFIG, files.MODELOPT_CONFIG]
     if not only_config:
-        stems = [Path(each).stem for each in (files.WEIGHTS, files.DIFFUSERS_WEIGHTS)]
+        stems = [Path(file).stem for file in (files.WEIGHTS, files.DIFFUSERS_WEIGHTS)]
         tag = f".{variant}" if variant else ""
         shards = (f"{tag}-[0-9]*[0-9]", f"-[0-9]*[0-9]{tag}")
         wanted += [f"{stem}{shard}.safetensors" for stem in stems for shard in shards]
         wanted += [*files.main_names(variant), *_COMPANIONS, _LICENSES]
-    patterns = ["model_index.json", *(Path(subfolder, each).as_posix() for each in wanted)]
+    patterns = ["model_index.json", *(Path(subfolder, file).as_posix() for file in wanted)]
     try:
         root = huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options)
     except HFValidationError:
@@ -76,7 +81,9 @@ def _companions_in(folder: Path) -> list[Path]:
     found = _matching(folder, (*_TOKENIZER_FILES, *_LIKELY_FILES, _LICENSES))
     if (folder / _MODULES).is_file():  # A folder that it does not name may be another model's.
         modules = (folder / _MODULES).read_text(encoding="utf-8", errors="replace")
-        found += [x for x in _matching(folder, _MODULE_FILES) if f'"{x.parent.name}"' in modules]
+        found += [
+            file for file in _matching(folder, _MODULE_FILES) if f'"{file.parent.name}"' in modules
+        ]
     return found
 
 
@@ -85,11 +92,11 @@ def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted(filter(Path.is_file, found))
 
 
-def remember_source(model: Any, folder: Path, complete: bool) -> None:
+def remember_source(model: nn.Module, folder: Path, complete: bool) -> None:
     setattr(model, _SOURCE, (str(folder.absolute()), complete))
 
 
-def copy_companions(model: Any, folder: Path) -> None:
+def copy_companions(model: nn.Module, folder: Path) -> None:
     if source := source_of(model):
         for file in _companions_in(source):
             copy = folder / file.relative_to(source)
@@ -97,7 +104,7 @@ def copy_companions(model: Any, folder: Path) -> None:
             shutil.copyfile(file, copy)
 
 
-def source_of(model: Any) -> Path | None:
+def source_of(model: nn.Module) -> Path | None:
     """The folder with the companions of a transformers model, if it was loaded from one."""
     if not (is_pretrained(model) and model.name_or_path):
         return None
@@ -117,15 +124,17 @@ def source_of(model: Any) -> Path | None:
     return Path(folder)
 
 
-def _find(model: Any) -> Path | None:
+def _find(model: "PreTrainedModel") -> Path | None:
     """transformers keeps only a name, so the config there must show that it is this model's."""
     import huggingface_hub
     from huggingface_hub.errors import HFValidationError
 
-    config: Any = Path(model.name_or_path, files.CONFIG)
+    name = str(model.name_or_path)
+    config: object
+    config = Path(name, files.CONFIG)
     if not config.exists():
         try:
-            config = huggingface_hub.try_to_load_from_cache(model.name_or_path, files.CONFIG)
+            config = huggingface_hub.try_to_load_from_cache(name, files.CONFIG)
         except HFValidationError:
             return None
     if not isinstance(config, str | Path):
@@ -140,7 +149,7 @@ def _download_companions(folder: Path) -> None:
 
     if match := _SNAPSHOT.fullmatch(folder.as_posix()):
         cache, repository, commit, subfolder = match.groups()
-        patterns = [Path(subfolder, each).as_posix() for each in (*_COMPANIONS, _LICENSES)]
+        patterns = [Path(subfolder, file).as_posix() for file in (*_COMPANIONS, _LICENSES)]
         huggingface_hub.snapshot_download(
             repository.replace("--", "/"), revision=commit, cache_dir=cache, allow_patterns=patterns
         )

@@ -2,11 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
 from fp8_fx.cli import check, quantize
 
-_COMMANDS: dict[str, tuple[Any, str]] = {
+_COMMANDS: dict[str, tuple[ModuleType, str]] = {
     "check": (check, "is each scheme right and fast on this machine?"),
     "quantize": (quantize, "turn a hub name or a folder into a quantized folder"),
 }
@@ -18,4 +18,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, (command, summary) in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=summary))
     parsed = parser.parse_args(arguments)
-    _COMMANDS[parsed.command][0].run(parser, parsed)
+    command, _ = _COMMANDS[parsed.command]
+    command.run(parser, parsed)

@@ -80,17 +80,24 @@ def check(device: torch.device) -> dict[str, Any]:
             error, record = _error(layers[0], x), report(layers).layers["0"]
             layers.extend(copy.deepcopy(layers[0]) for _ in range(count - 1))
             seconds = _seconds(layers, x)
-            row: dict[str, Any] = {
-                "scheme": scheme,
-                "runs_as": record.scheme,
-                "tokens": len(x),
-                "kernel": record.kernel,
-            }
-            row |= {"right": error < _TOLERANCE, "error": error, "microseconds": seconds * 1e6}
-            rows.append(row | {"speedup": baseline / seconds})
-            kernel = f"{record.kernel}{f', as {record.scheme}' * (record.scheme != scheme)}"
-            verdict, gain = "yes" if row["right"] else "NO", f"{baseline / seconds:.2f}×"
-            print(line(scheme, len(x), verdict, f"{seconds * 1e6:.1f}", gain, kernel), flush=True)
+            is_right, microseconds, speedup = error < _TOLERANCE, seconds * 1e6, baseline / seconds
+            rows.append(
+                {
+                    "scheme": scheme,
+                    "runs_as": record.scheme,
+                    "tokens": len(x),
+                    "kernel": record.kernel,
+                    "right": is_right,
+                    "error": error,
+                    "microseconds": microseconds,
+                    "speedup": speedup,
+                }
+            )
+            kernel = str(record.kernel)
+            if record.scheme != scheme:
+                kernel += f", as {record.scheme}"
+            cells = "yes" if is_right else "NO", f"{microseconds:.1f}", f"{speedup:.2f}×", kernel
+            print(line(scheme, len(x), *cells), flush=True)
     versions = {"fp8_fx": __version__, "torch": torch.__version__}
     return {"device": name, "versions": versions, "layer": [size, size], "rows": rows}
 

@@ -13,7 +13,9 @@ import torch
 from safetensors import SafetensorError
 
 from fp8_fx.api import quantize_
-from fp8_fx.checkpoint import files, hub, loading, names, replacing, saving, streaming, writing
+from fp8_fx.checkpoint import files, hub, names
+from fp8_fx.checkpoint.load import loading
+from fp8_fx.checkpoint.save import replacing, saving, streaming, writing
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.integrations.pretrained import planned
 from fp8_fx.model.catalog import Catalog, Place
@@ -67,7 +69,7 @@ def _quantize(arguments: argparse.Namespace) -> str:
         if replacing.Existing(out).is_unquantized():  # Before the work, in time for Ctrl-C.
             warn(f"fp8_fx replaces the unquantized model in {out} when it is done.")
         model = plan.catalog.modules[""]
-        before = sum(x.entry.empty().nbytes for step in plan.steps for x in step.weight.parts)
+        before = sum(part.entry.empty().nbytes for step in plan.steps for part in step.reader.parts)
         if text is None:
             streaming.convert(plan, out, limit)
             settings = {place: step.setting for step in plan.steps for place in step.places}
@@ -77,7 +79,7 @@ def _quantize(arguments: argparse.Namespace) -> str:
         loading.run(plan)
     quantize_(model, recipe or {}, batches, method="gptq")
     saving.save(model, out, limit, add_companions=functools.partial(hub.copy_companions, model))
-    catalog, tokens = Catalog({"": model}), sum(each["input_ids"].numel() for each in batches)
+    catalog, tokens = Catalog({"": model}), sum(batch["input_ids"].numel() for batch in batches)
     settings = {place: getattr(weight, "setting", None) for place, weight in catalog.linears()}
     return f"Calibrated on {tokens:,} tokens.\n{_summary(catalog, settings, before, out)}"
 
@@ -137,7 +139,7 @@ def _batches(model: Any, text: str) -> list[dict[str, torch.Tensor]]:
     window = min(_WINDOW, tokenizer.model_max_length, max(positions or 0, 0) or _WINDOW)
     windows = torch.tensor([tokenizer(text, verbose=False).input_ids]).split(window, dim=1)
     keys = ["input_ids", *(["decoder_input_ids"] if model.config.is_encoder_decoder else [])]
-    return [dict.fromkeys(keys, each) for each in windows[:_MAX_WINDOWS]]
+    return [dict.fromkeys(keys, tokens) for tokens in windows[:_MAX_WINDOWS]]
 
 
 def _summary(
@@ -149,14 +151,18 @@ def _summary(
         scheme = setting.scheme if setting else "unquantized"
         layers[scheme] += 1
         weights[scheme] += weight.numel()
-        left += [] if setting else [place.layer]
-    lines = [
-        f"{scheme}: {layers[scheme]} layer{'s' * (layers[scheme] != 1)}, "
-        f"{count / weights.total():.1%} of the matrices' weights"
-        + (f" ({names.listed(left)})" if scheme == "unquantized" else "")
-        for scheme, count in weights.most_common()
-    ]
-    shards = [x for x in replacing.weight_files(out) if x.suffix == ".safetensors"]
-    after = sum(each.stat().st_size for each in shards)
-    sizes = f"{after / 1e6:,.1f} MB in {len(shards)} file{'s' * (len(shards) != 1)}"
+        if setting is None:
+            left.append(place.layer)
+    lines = []
+    for scheme, count in weights.most_common():
+        share = f"{count / weights.total():.1%} of the matrices' weights"
+        which = f" ({names.listed(left)})" if scheme == "unquantized" else ""
+        lines.append(f"{scheme}: {_counted(layers[scheme], 'layer')}, {share}{which}")
+    shards = [file for file in replacing.weight_files(out) if file.suffix == ".safetensors"]
+    after = sum(shard.stat().st_size for shard in shards)
+    sizes = f"{after / 1e6:,.1f} MB in {_counted(len(shards), 'file')}"
     return "\n".join([*lines, f"Wrote {out}: {sizes}, from {before / 1e6:,.1f} MB."])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,4 +1,7 @@
-"""Every private PyTorch API that the package uses. tests/test_compat.py has a test of each."""
+"""Every private API that the package uses: of PyTorch, of Triton and of the host libraries.
+
+When a new release breaks something, start with tests/test_compat.py.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,13 +1,16 @@
 """Reading and copying Dynamo's graphs."""
 
+import logging
 import re
 from collections.abc import Sequence
+from traceback import FrameSummary
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.source import SyntheticLocalSource
 from torch._guards import detect_fake_mode, tracing
+from torch._logging import trace_structured
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -15,13 +18,14 @@ from fp8_fx.compat import relying_on_torch
 
 _PART = re.compile(r"""\['(.*?)'\]|\["(.*?)"\]|\[(\d+)\]|\[slice\(.*?\)\]|\.([^.\[]+)""")
 _CONTAINERS = ("", "_modules", "_parameters", "_buffers")
+_log = logging.getLogger("fp8_fx.passes")
 
 
-def is_higher_order(target: Any) -> bool:
+def is_higher_order(target: object) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
-def is_plain(example: Any) -> bool:
+def is_plain(example: object) -> bool:
     """Whether an example value stands for an ordinary dense tensor."""
     return (
         isinstance(example, FakeTensor)
@@ -74,13 +78,27 @@ def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
-def graph_break_of(graph: Any) -> tuple[str, Any] | None:
+def log_graph(name: str, module: fx.GraphModule) -> None:
+    """For `TORCH_TRACE` and for `TORCH_LOGS=+fp8_fx.passes`. It is free if both are off."""
+
+    def code() -> str:
+        return module.print_readable(print_output=False, include_stride=True, include_device=True)
+
+    artifact = {"name": f"fp8_fx_{name}", "encoding": "string"}
+    trace_structured("artifact", metadata_fn=lambda: artifact, payload_fn=code)
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("%s\n%s", name, code())
+
+
+def graph_break_of(graph: object) -> tuple[str, FrameSummary] | None:
     """The reason and the innermost user frame, if a graph break ended this graph."""
-    why: Any = getattr(graph, "compile_subgraph_reason", None)
-    return (why.reason, why.user_stack[-1]) if why and why.graph_break and why.user_stack else None
+    ending = getattr(graph, "compile_subgraph_reason", None)
+    if ending and ending.graph_break and ending.user_stack:
+        return ending.reason, ending.user_stack[-1]
+    return None
 
 
-def fake_mode_of(examples: Sequence[Any]) -> Any:
+def fake_mode_of(examples: Sequence[object]) -> Any:
     """The mode that Dynamo traced with, which is not the one it leaves for the backend."""
     with tracing(None):
         return detect_fake_mode(examples)

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 if TYPE_CHECKING:
-    from diffusers import ModelMixin
     from transformers import CompileConfig, PreTrainedConfig, PreTrainedModel
 
 # The key under which a diffusers config names its model's class.
@@ -66,12 +65,12 @@ def transformers_fp32_patterns(model: "PreTrainedModel", dtype: torch.dtype) -> 
     return [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
 
 
-def diffusers_fp32_patterns(model: "ModelMixin") -> list[str]:
+def diffusers_fp32_patterns(model: Any) -> list[str]:
     """Regular expressions for the names of the tensors that stay fp32 in any dtype."""
     return [rf"(^|\.){re.escape(name)}(\.|$)" for name in model._keep_in_fp32_modules or ()]
 
 
-def unsplittable_classes(model: "PreTrainedModel | ModelMixin") -> list[str]:
+def unsplittable_classes(model: Any) -> list[str]:
     """The names of the classes whose modules must each lie on one device."""
     return list(model._no_split_modules or ())
 
@@ -81,5 +80,5 @@ def transformers_unmoved_arguments(model: "PreTrainedModel") -> list[str]:
     return list(model._skip_keys_device_placement or ())
 
 
-def diffusers_unmoved_arguments(model: "ModelMixin") -> list[str]:
+def diffusers_unmoved_arguments(model: Any) -> list[str]:
     return list(model._skip_keys or ())

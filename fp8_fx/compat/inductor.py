@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
@@ -31,7 +32,7 @@ def lower(module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
     return compile_fx(module, inputs, config_patches=options)
 
 
-def cache_tag(tag: str) -> Any:
+def cache_tag(tag: str) -> contextlib.AbstractContextManager[None]:
     """A context in which `tag` is part of every compile cache's key."""
     config: Any = torch.compiler.config
     return config.patch(cache_key_tag=f"{config.cache_key_tag} {tag}")
@@ -44,7 +45,7 @@ def as_static_example(tensor: Tensor) -> Tensor:
 class LateTracing:
     """Compiles for a graph after Dynamo has finished with it and has fixed its guards."""
 
-    def __init__(self, examples: Sequence[Any]) -> None:
+    def __init__(self, examples: Sequence[object]) -> None:
         self.examples = examples
         self.mode = fake_mode_of(examples)
         self.guarded: int | None = None
@@ -61,19 +62,24 @@ class LateTracing:
         finally:
             shapes.frozen = frozen
 
-    def assumptions(self) -> Callable[[Sequence[Any]], bool] | None:
+    def assumptions(self) -> Callable[[Sequence[object]], bool] | None:
         """A test of the graph's inputs for what late compiles assumed about sizes, if anything."""
         shapes = self.mode.shape_env
         added = shapes.guards[self.guarded :]
         if not added:
             return None
         # Dynamo passes every free size as an input of its own.
-        at = [i for i, each in enumerate(self.examples) if isinstance(each, torch.SymInt)]
-        symbols = [self.examples[i].node._expr for i in at]
-        return lambda inputs: all(
-            guard.expr.subs({s: inputs[i] for s, i in zip(symbols, at, strict=True)}) == True  # noqa: E712
-            for guard in added
-        )
+        symbols = {
+            position: example.node._expr
+            for position, example in enumerate(self.examples)
+            if isinstance(example, torch.SymInt)
+        }
+
+        def hold(inputs: Sequence[object]) -> bool:
+            sizes = {symbol: inputs[position] for position, symbol in symbols.items()}
+            return all(guard.expr.subs(sizes) is sympy.true for guard in added)
+
+        return hold
 
 
 @functools.cache

@@ -12,7 +12,7 @@ APPLY = "_apply"
 
 def apply_without_swapping(
     module: nn.Module,
-    weights: Mapping[str, nn.Parameter],
+    weights: Mapping[str, Tensor],
     function: Callable[[Tensor], Tensor],
     *args: Any,
     **kwargs: Any,
@@ -21,7 +21,7 @@ def apply_without_swapping(
 
     It would swap a tensor subclass, which fails while a view or an autograd graph refers to it.
     """
-    parameters = module._parameters
+    parameters: dict[str, Any] = module._parameters
     try:
         parameters.update(dict.fromkeys(weights))
         type(module)._apply(module, function, *args, **kwargs)

@@ -2,10 +2,14 @@
 
 import sys
 import traceback
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 # The functions that replace a module's parameters with shards, and what users call them.
 _SHARDERS = {
@@ -15,7 +19,7 @@ _SHARDERS = {
 }
 
 
-def is_sharded(tensor: Any) -> bool:
+def is_sharded(tensor: object) -> bool:
     """Not `isinstance`: builds without `torch.distributed` cannot import the class."""
     return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
@@ -27,14 +31,23 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, tensor.__tensor_flatten__()[0][0])
 
 
-def sharded_like(model: Any, shard: Tensor) -> Tensor:
-    """`shard` as this rank's part of a tensor that is laid out as `model` is."""
-    if not is_sharded(model):
+def sharded_like(original: Any, shard: Tensor) -> Tensor:
+    """`shard` as this rank's part of a tensor that is laid out as `original` is."""
+    if not is_sharded(original):
         return shard
     with torch.no_grad():
-        return type(model).from_local(
-            shard, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+        return type(original).from_local(
+            shard,
+            original.device_mesh,
+            original.placements,
+            shape=original.shape,
+            stride=original.stride(),
         )
+
+
+def meshes_of(tensors: Iterable[Any]) -> list["DeviceMesh"]:
+    """The distinct meshes of those that are sharded."""
+    return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if is_sharded(tensor)))
 
 
 def local_indices(tensor: Any) -> list[Tensor]:
@@ -45,10 +58,10 @@ def local_indices(tensor: Any) -> list[Tensor]:
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     for dimension, whole in enumerate(indices):
-        shape = [-1 if each == dimension else 1 for each in range(tensor.ndim)]
+        shape = [-1 if axis == dimension else 1 for axis in range(tensor.ndim)]
         placements = [
-            each if getattr(each, "dim", None) == dimension else Replicate()
-            for each in tensor.placements
+            placement if getattr(placement, "dim", None) == dimension else Replicate()
+            for placement in tensor.placements
         ]
         # With no source rank, each rank cuts its own copy and nothing is sent.
         cut = distribute_tensor(
@@ -63,7 +76,7 @@ def collectives() -> tuple[Any, Any]:
     return torch.ops._c10d_functional.all_reduce, torch.ops._c10d_functional.wait_tensor
 
 
-def is_under_fsdp(module: Any) -> bool:
+def is_under_fsdp(module: object) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,13 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "return_and_correct_aliasing", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "OpOverload",
+    "TorchDispatchMode",
+    "return_and_correct_aliasing",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 scaled_mm = torch._scaled_mm
 integer_mm = torch._int_mm
@@ -23,6 +29,7 @@ keep_gpu_busy = torch.cuda._sleep
 make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_profiling = torch._C._autograd._profiler_enabled
 outside_tracing = _disable_current_modes
 
 is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -60,7 +67,7 @@ def mark_unwritten(tensor: Tensor) -> bool:
     return True
 
 
-def _resize_unmarked(reference: Any, size: int) -> torch.UntypedStorage:
+def _resize_unmarked(reference: Callable[[], Any], size: int) -> torch.UntypedStorage:
     """Offloading resizes storages, and torch 2.13 corrupts one that is resized while marked."""
     storage = reference()
     storage.data_ptr()  # This counts as a write, and clears the mark.
@@ -71,7 +78,7 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def operator_name(target: Any) -> str | None:
+def operator_name(target: object) -> str | None:
     """The name of an ATen op, or "namespace::name" for a custom one."""
     if isinstance(target, OpOverload):
         target = target.overloadpacket
@@ -80,10 +87,10 @@ def operator_name(target: Any) -> str | None:
     return None
 
 
-def schema_writes(target: Any) -> bool:
+def schema_writes(target: object) -> bool:
     """Whether an op declares that it writes to an argument."""
     if isinstance(target, OpOverloadPacket):
-        return all(schema_writes(getattr(target, each)) for each in target.overloads())
+        return all(schema_writes(getattr(target, name)) for name in target.overloads())
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
@@ -106,12 +113,13 @@ def written_arguments(name: str) -> frozenset[int | str] | None:
 
 
 @functools.cache
-def allocator(device_type: str) -> Callable[[Any, Any, torch.dtype], Tensor]:
+def allocator(device_type: str) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
     """From sizes, strides and a dtype to an empty tensor on the current device of that type.
 
     It is what Inductor's code calls, and takes less than half the time of `torch.empty`.
     """
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}", None)  # type: ignore[attr-defined]
-    return direct or (
-        lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2], device=device_type)
-    )
+
+    def empty(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device_type)
+
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}", empty)  # type: ignore[attr-defined]

@@ -25,21 +25,24 @@ class Blockwise(Format):
 
     def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
         scales = scale_for(self.block_amax(values), self.largest, scale_ub)
-        scales = round_up_to_power_of_two(scales) if self.ue8m0 else scales
-        plain = Quantized(self, values, unit_scales(values), scales.contiguous())
-        return plain._replace(codes=to_e4m3(values, plain.spread_block_scales()))
+        if self.ue8m0:
+            scales = round_up_to_power_of_two(scales)
+        unrounded = Quantized(self, values, unit_scales(values), scales.contiguous())
+        return unrounded._replace(codes=to_e4m3(values, unrounded.spread_block_scales()))
 
     def scale_candidates(self, plain: Quantized) -> list[Quantized]:
         assert plain.block_scales is not None
         factors = (1, 0.5) if self.ue8m0 else STRETCHES
-        return [plain._replace(block_scales=plain.block_scales * each) for each in factors]
+        return [plain._replace(block_scales=plain.block_scales * factor) for factor in factors]
 
     @property
     def has_power_of_two_scales(self) -> bool:
         return self.ue8m0
 
     def can_hold(self, other: Format) -> bool:
-        return super().can_hold(other) and self.ue8m0 <= other.has_power_of_two_scales
+        if self.ue8m0 and not other.has_power_of_two_scales:
+            return False
+        return super().can_hold(other)
 
 
 BLOCKWISE_WEIGHT, BLOCKWISE_INPUT = Blockwise(block_rows=128), Blockwise()

@@ -17,6 +17,22 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 AMAX_FLOOR = 2.0**-117
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 @dataclass(frozen=True)
 class Element:
     """The number type of codes or of block scales."""
@@ -30,6 +46,18 @@ class Element:
     decode: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
     # For codes: the nearest one to each fp32 number, also in fp32. It saturates.
     nearest: Callable[[Tensor], Tensor] = field(default=Tensor.float, compare=False, repr=False)
+    # For 8-bit codes: the smallest byte that is no finite number, and all above it are neither.
+    # The same holds for the bytes that have the sign bit too.
+    first_non_finite: int | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_float8(self) -> bool:
+        return is_float8(self.dtype)
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether codes are whole numbers, whose products add up exactly."""
+        return self.dtype == torch.int8
 
 
 def nearest_float(values: Tensor, mantissa_bits: int, tiny: float, largest: float) -> Tensor:
@@ -47,7 +75,9 @@ def _nearest_e4m3(values: Tensor) -> Tensor:
     return nearest_float(values, 3, 2.0**-6, E4M3.largest)
 
 
-E4M3: Element = Element("e4m3", torch.float8_e4m3fn, 448.0, nearest=_nearest_e4m3)
+E4M3: Element = Element(
+    "e4m3", torch.float8_e4m3fn, 448.0, nearest=_nearest_e4m3, first_non_finite=0x7F
+)
 FLOAT32 = Element("fp32", torch.float32, torch.finfo(torch.float32).max)
 
 
@@ -55,10 +85,15 @@ FLOAT32 = Element("fp32", torch.float32, torch.finfo(torch.float32).max)
 class Format:
     """A layout. Each subclass adds the reference arithmetic that fills it."""
 
-    kernels: ClassVar[str]  # the module in `kernels/formats` that has its Triton code
+    kernels: ClassVar[str]  # the module in `kernels/triton/formats` that has its Triton code
     tensor_cores: ClassVar[str]  # the kind that multiplies its codes as they are
     # If it is microscaled, the 16-bit type that holds any code times its block scale.
     exact_dtype: ClassVar[torch.dtype] = torch.bfloat16
+    # A weight-only main loop shrinks its codes by this, so that a sum overflows only where the
+    # result does.
+    weight_only_gain: ClassVar[float] = 2.0**24
+    has_scaled_mm: ClassVar[bool] = False  # `torch._scaled_mm` takes it as it is.
+    takes_packed_input: ClassVar[bool] = False  # Its layers also take codes with block scales.
     # The fields that its arithmetic and its kernels allow to differ from their defaults.
     options: ClassVar[tuple[str, ...]] = ()
 
@@ -69,11 +104,10 @@ class Format:
     per_tensor: bool = False  # All rows have the same row scale. An input's may be static.
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            if each.name not in self.options and getattr(self, each.name) != each.default:
-                raise ValueError(
-                    f"{type(self).__name__} has no arithmetic for another {each.name}."
-                )
+        fixed = {known.name: known.default for known in fields(self)}
+        for name, default in fixed.items():
+            if name not in self.options and getattr(self, name) != default:
+                raise ValueError(f"{type(self).__name__} has no arithmetic for another {name}.")
 
     def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> "Quantized":
         """`values` are fp32. A per-tensor format gets its `scale`, repeated for each row."""
@@ -105,8 +139,9 @@ class Format:
     @property
     def largest(self) -> float:
         """The magnitude to which a scale maps the maximum that it is taken from."""
-        scaled_twice = self.per_tensor and self.block_scale
-        return self.code.largest * (scaled_twice.largest if scaled_twice else 1)
+        if self.per_tensor and self.block_scale:
+            return self.code.largest * self.block_scale.largest
+        return self.code.largest
 
     @property
     def has_global_scale(self) -> bool:
@@ -128,12 +163,13 @@ class Format:
         return 1 / self.code.packing + scales / self.block_rows
 
     def blocks_in(self, K: int) -> int:
-        return -(-K // self.block_size) if self.block_size else 0
+        return ceil_div(K, self.block_size) if self.block_size else 0
 
     def misfit(self, K: int) -> str | None:
         """What it needs of a row, if one of K inputs will not do."""
-        whole = not self.is_microscaled or K % self.block_size == 0
-        return None if whole else f"a multiple of {self.block_size} inputs"
+        if self.is_microscaled and K % self.block_size:
+            return f"a multiple of {self.block_size} inputs"
+        return None
 
     @property
     def rotates(self) -> bool:
@@ -150,10 +186,8 @@ class Format:
 
     def can_hold(self, other: "Format") -> bool:
         """Whether codes and scales of `other` are a matrix of this format as they are."""
-        return type(self) is type(other) and (self.code, self.block_size) == (
-            other.code,
-            other.block_size,
-        )
+        same_layout = self.code == other.code and self.block_size == other.block_size
+        return type(self) is type(other) and same_layout
 
     def empty(self, shape: Sequence[int], device: torch.device | str) -> "Quantized":
         """Unwritten storage for a matrix of [rows, K], or a stack of them."""
@@ -162,7 +196,7 @@ class Format:
         def empty(height: int, width: int, element: Element) -> Tensor:
             return torch.empty(*stack, height, width, dtype=element.dtype, device=device)
 
-        block_rows, blocks = -(-rows // self.block_rows), self.blocks_in(K)
+        block_rows, blocks = ceil_div(rows, self.block_rows), self.blocks_in(K)
         return Quantized(
             format=self,
             codes=empty(rows, K // self.code.packing, self.code),
@@ -209,7 +243,7 @@ class Quantized(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: each for name, each in self._asdict().items() if isinstance(each, Tensor)}
+        return {name: part for name, part in self._asdict().items() if isinstance(part, Tensor)}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -217,13 +251,14 @@ class Quantized(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.tensors.values())
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Quantized":
-        return self._replace(**{name: function(each) for name, each in self.tensors.items()})  # type: ignore[arg-type]
+        mapped = {name: function(tensor) for name, tensor in self.tensors.items()}
+        return Quantized(self.format, **mapped)
 
     def expert(self, index: int | slice | Tensor) -> "Quantized":
-        matrices = self._replace(input_scale=None).map(lambda each: each[index])
+        matrices = self._replace(input_scale=None).map(lambda stack: stack[index])
         return matrices._replace(input_scale=self.input_scale)
 
     @property
@@ -232,6 +267,12 @@ class Quantized(NamedTuple):
         if self.block_scales is None or self.format.block_rows == 1:
             return True
         return self.block_scales.shape[-2] == self.codes.shape[-2]
+
+    def can_take(self, other: "Quantized") -> bool:
+        """Whether the codes and scales of `other` can be copied into these tensors as they are."""
+        has_room_for_scales = self.is_by_row or not other.is_by_row
+        same_shape = self.shape == other.shape
+        return same_shape and has_room_for_scales and self.format.can_hold(other.format)
 
     def by_row(self) -> "Quantized":
         """The same, with a row of block scales for each row."""
@@ -255,11 +296,12 @@ class Quantized(NamedTuple):
         N = self.codes.shape[-2]
         if stop - start == N:
             return self
-        whole = self.by_row() if start % self.format.block_rows else self
-        height, block_scales = 1 if whole.is_by_row else self.format.block_rows, whole.block_scales
+        source = self.by_row() if start % self.format.block_rows else self
+        block_scales = source.block_scales
         if block_scales is not None:
-            block_scales = block_scales[..., start // height : -(-stop // height), :]
-        codes, scale = (each[..., start:stop, :] for each in (self.codes, self.scale))
+            height = 1 if source.is_by_row else self.format.block_rows
+            block_scales = block_scales[..., start // height : ceil_div(stop, height), :]
+        codes, scale = self.codes[..., start:stop, :], self.scale[..., start:stop, :]
         return self._replace(codes=codes, scale=scale, block_scales=block_scales)
 
     def inputs(self, start: int, stop: int) -> "Quantized | None":
@@ -327,9 +369,10 @@ def scales_of_rows(block_scales: Tensor, block_rows: int, N: int, start: int, st
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """For what refuses e4m3 tensors: pickle, `opcheck`, and Triton on some GPUs."""
-    return tensor.view(torch.uint8) if tensor.dtype == E4M3.dtype else tensor
+    """For what refuses FP8 tensors: pickle, `opcheck`, and Triton on some GPUs."""
+    return tensor.view(torch.uint8) if is_float8(tensor.dtype) else tensor
 
 
 def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.view(dtype) if tensor.dtype == torch.uint8 != dtype else tensor
+    is_bytes = tensor.dtype == torch.uint8 and dtype != torch.uint8
+    return tensor.view(dtype) if is_bytes else tensor

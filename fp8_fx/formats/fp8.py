@@ -18,6 +18,7 @@ def to_e4m3(values: Tensor, scale: Tensor) -> Tensor:
 @dataclass(frozen=True, kw_only=True)
 class FP8(Format):
     kernels = tensor_cores = "fp8"
+    has_scaled_mm = True
     options = ("per_tensor",)
     code: Element = E4M3
 

@@ -45,13 +45,15 @@ class Int8(Format):
         return self.rotate
 
     def rotation(self, K: int) -> int:
-        return next((group for group in _GROUPS if self.rotate and K % group == 0), 1)
+        if not self.rotate:
+            return 1
+        return max((group for group in _GROUPS if K % group == 0), default=1)
 
     def encode(self, values: Tensor, scale: Tensor | None, scale_ub: float | None) -> Quantized:
         group = self.rotation(values.shape[-1])
         values, shrink = rotate_and_shrink(values, group), math.isqrt(group)
         amax = values.abs().amax(-1, keepdim=True)
-        scale = scale_for(amax, self.largest, scale_ub and scale_ub / shrink)
+        scale = scale_for(amax, self.largest, None if scale_ub is None else scale_ub / shrink)
         codes = INT8.nearest((values * scale.reciprocal()).nan_to_num_(0))
         # No code is NaN, so the scale must spoil a bad row.
         scale = (scale * shrink).where(amax < math.inf, math.nan)

@@ -29,6 +29,7 @@ _ENCODERS = {E4M3: to_e4m3, E2M1: to_e2m1}
 @dataclass(frozen=True, kw_only=True)
 class MX(Format):
     kernels = tensor_cores = "mx"
+    weight_only_gain = 1.0  # The main loop multiplies values, which have their scales already.
     options = ("code",)
     code: Element = E4M3
     block_scale: Element | None = E8M0

@@ -45,6 +45,7 @@ def to_e2m1(values: Tensor, scale: Tensor) -> Tensor:
 class NVFP4Format(Format):
     kernels = tensor_cores = "nvfp4"
     exact_dtype = torch.float16
+    takes_packed_input = True
     code: Element = E2M1
     block_scale: Element | None = E4M3
     block_size: int = 16
@@ -62,7 +63,7 @@ class NVFP4Format(Format):
         assert plain.block_scales is not None
         halved = (plain.block_scales.float() / 2).to(E4M3.dtype).view(torch.int8)
         neighbours = ((halved + step).clamp_(min=0).view(E4M3.dtype) for step in _SCALE_STEPS)
-        return [plain._replace(scale=2 * plain.scale, block_scales=each) for each in neighbours]
+        return [plain._replace(scale=2 * plain.scale, block_scales=scales) for scales in neighbours]
 
 
 NVFP4 = NVFP4Format()

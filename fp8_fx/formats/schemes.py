@@ -57,8 +57,8 @@ class Setting:
 
     @property
     def input_format(self) -> Format | None:
-        plain = SCHEMES[self.scheme].inputs
-        return plain and _with_options(plain, self.ue8m0, self.rotate)
+        format = SCHEMES[self.scheme].inputs
+        return None if format is None else _with_options(format, self.ue8m0, self.rotate)
 
     @property
     def has_tensor_scale(self) -> bool:
@@ -67,9 +67,10 @@ class Setting:
 
     def as_dict(self) -> dict[str, Any]:
         """For files. They name `rotate` only where it is off, so older releases read the rest."""
-        return {
-            key: value for key, value in asdict(self).items() if (key, value) != ("rotate", True)
-        }
+        fields = asdict(self)
+        if self.rotate:
+            del fields["rotate"]
+        return fields
 
     def weight_only(self) -> "Setting":
         return replace(self, scheme=SCHEMES[self.scheme].weight_only, scale_ub=None)
@@ -77,7 +78,10 @@ class Setting:
 
 @functools.cache
 def _with_options(format: Format, ue8m0: bool, rotate: bool) -> Format:
-    changes: dict[str, Any] = ({"ue8m0": True} if ue8m0 else {}) | (
-        {} if rotate else {"rotate": False}
-    )
+    """Only options that differ from their defaults are set, since most formats have neither."""
+    changes: dict[str, Any] = {}
+    if ue8m0:
+        changes["ue8m0"] = True
+    if not rotate:
+        changes["rotate"] = False
     return replace(format, **changes)

@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 from fp8_fx.checkpoint import files, names
-from fp8_fx.checkpoint.configs import QUANTIZATION_KEYS
+from fp8_fx.checkpoint.save.configs import QUANTIZATION_KEYS
+from fp8_fx.compat import hosts
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.model.catalog import Catalog
 
+DtypeLike = torch.dtype | str | None
 # Each unit of these is a Python object, which costs time even on the meta device.
 _LIMITS = {
     r"(^n|num)_(\w+_)?(layers?|blocks)$|^(\w+coder_layers|depths?|layers_per_block)$": 1024,
@@ -44,10 +46,12 @@ def check_folder(folder: Path) -> None:
         raise FileNotFoundError(f"{folder} has no {files.CONFIG}. {hint}")
 
 
-def build(folder: Path, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any) -> Any:
+def build(
+    folder: Path, dtype: DtypeLike, entries: Mapping[str, files.Entry], overrides: Mapping[str, Any]
+) -> nn.Module:
     """`overrides` change the config, as the keywords of the host's `from_pretrained` do."""
     fields = _plain(files.read_json(folder / files.CONFIG))
-    host = "diffusers" if "_class_name" in fields else "transformers"
+    host = "diffusers" if hosts.DIFFUSERS_CLASS_KEY in fields else "transformers"
     if importlib.util.find_spec(host) is None:
         raise ImportError(f'from_pretrained needs {host}: pip install "fp8_fx[{host}]"')
     builder = _of_diffusers if host == "diffusers" else _of_transformers
@@ -71,7 +75,8 @@ def _plain(config: dict[str, Any]) -> dict[str, Any]:
     for key, value in config.items():
         for pattern, limit in _LIMITS.items():
             counts = value if isinstance(value, list) else [value]
-            if re.search(pattern, key) and any(isinstance(x, int) and x > limit for x in counts):
+            is_large = any(isinstance(count, int) and count > limit for count in counts)
+            if is_large and re.search(pattern, key):
                 raise ValueError(f"The config's {key!r} is {value}, past the limit of {limit}.")
     return {
         key: _plain(value) if isinstance(value, dict) else value
@@ -81,20 +86,30 @@ def _plain(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _dtype(asked: Any, configured: Any, entries: Mapping[str, files.Entry]) -> torch.dtype:
+def _dtype(
+    asked: DtypeLike, configured: DtypeLike, entries: Mapping[str, files.Entry]
+) -> torch.dtype:
     if asked in (None, "auto"):
-        floats = [x for x in entries.values() if x.dtype in FLOATS and "_scale" not in x.name]
-        largest = max(floats, key=lambda each: math.prod(each.shape), default=None)
+        floats = [
+            entry
+            for entry in entries.values()
+            if entry.dtype in FLOATS and "_scale" not in entry.name
+        ]
+        largest = max(floats, key=lambda entry: math.prod(entry.shape), default=None)
         asked = configured or (largest.dtype if largest else torch.float32)
     dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
-    if dtype not in FLOATS:
+    if dtype is None or dtype not in FLOATS:
         raise ValueError(f"dtype must be one of {FLOATS}, not {asked!r}.")
     return dtype
 
 
 def _of_transformers(
-    folder: Path, fields: Any, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any
-) -> tuple[Any, dict[str, Any]]:
+    folder: Path,
+    fields: dict[str, Any],
+    dtype: DtypeLike,
+    entries: Mapping[str, files.Entry],
+    overrides: dict[str, Any],
+) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and the arguments that nothing took."""
     import transformers
 
@@ -115,16 +130,16 @@ def _of_transformers(
         )
     options["dtype"] = _dtype(dtype, config.dtype, entries)
     name = (config.architectures or ["AutoModel"])[0]
-    kind: Any = getattr(transformers, name, None)
+    model_class: Any = getattr(transformers, name, None)
     with torch.device("meta"):
-        if isinstance(config, getattr(kind, "config_class", None) or ()):
-            model = kind._from_config(config, **options)
+        if isinstance(config, getattr(model_class, "config_class", None) or ()):
+            model = hosts.build_from_config(model_class, config, **options)
         elif name == "AutoModel" or name.endswith("ForCausalLM"):
-            auto = kind if name == "AutoModel" else transformers.AutoModelForCausalLM
+            auto = model_class if name == "AutoModel" else transformers.AutoModelForCausalLM
             model = auto.from_config(config, trust_remote_code=False, **options)
         else:
             raise ValueError(f"transformers has no {name!r}. Build it, and use fp8_fx.load.")
-    _widen(model, [each.replace("*", ".*") for each in model._get_dtype_plan(options["dtype"])])
+    _widen(model, hosts.transformers_fp32_patterns(model, options["dtype"]))
     stored = files.read_json(folder / files.GENERATION_CONFIG)
     if generation is not None:
         model.generation_config = copy.deepcopy(generation)
@@ -134,32 +149,35 @@ def _of_transformers(
 
 
 def _of_diffusers(
-    folder: Path, fields: Any, dtype: Any, entries: Mapping[str, files.Entry], overrides: Any
-) -> tuple[Any, dict[str, Any]]:
+    folder: Path,
+    fields: dict[str, Any],
+    dtype: DtypeLike,
+    entries: Mapping[str, files.Entry],
+    overrides: dict[str, Any],
+) -> tuple[nn.Module, dict[str, Any]]:
     import accelerate
     import diffusers
 
-    kind: Any = getattr(diffusers, str(fields["_class_name"]), None)
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
-        raise ValueError(
-            f"diffusers has no model {fields['_class_name']!r}. Build it, and use fp8_fx.load."
-        )
+    class_name = fields[hosts.DIFFUSERS_CLASS_KEY]
+    model_class = getattr(diffusers, str(class_name), None)
+    if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
+        raise ValueError(f"diffusers has no model {class_name!r}. Build it, and use fp8_fx.load.")
     dtype, default = _dtype(dtype, None, entries), torch.get_default_dtype()
     try:
         torch.set_default_dtype(dtype)
         # Buffers stay real: diffusers cannot compute them again.
         with accelerate.init_empty_weights(include_buffers=False):
-            model, unused = kind.from_config(fields, return_unused_kwargs=True, **overrides)  # type: ignore[attr-defined]
+            model, unused = model_class.from_config(fields, return_unused_kwargs=True, **overrides)  # type: ignore[attr-defined]
     finally:
         torch.set_default_dtype(default)
-    _widen(model, [rf"(^|\.){re.escape(x)}(\.|$)" for x in model._keep_in_fp32_modules or ()])
+    _widen(model, hosts.diffusers_fp32_patterns(model))
     return model, unused
 
 
 def _widen(model: nn.Module, patterns: list[str]) -> None:
     """Some tensors stay in fp32 whatever the model's dtype, such as DeepSeek's routing bias."""
-    named = Catalog({"": model})
-    for name, place in names.places_of(named).items():
-        tensor = named.tensor_at(place)
-        if tensor.is_floating_point() and any(re.search(each, name) for each in patterns):
+    catalog = Catalog({"": model})
+    for name, place in names.places_of(catalog).items():
+        tensor = catalog.tensor_at(place)
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
             tensor.data = tensor.data.float()

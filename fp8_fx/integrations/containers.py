@@ -9,21 +9,27 @@ from typing import Any
 
 from torch import nn
 
-from fp8_fx.checkpoint import files, loading, saving
+from fp8_fx.checkpoint import files
+from fp8_fx.checkpoint.load import loading
+from fp8_fx.checkpoint.save import saving
 from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.weights.tensor import FP8Weight
 
 _DENOISER = re.compile(r"(.*_)?(transformer|unet)(_.*)?|prior")
 
 
-def is_pipeline(model: Any) -> bool:
-    library = sys.modules.get("diffusers.pipelines.pipeline_utils")
-    return library is not None and isinstance(model, library.DiffusionPipeline)
+def is_pipeline(model: object) -> bool:
+    host = sys.modules.get("diffusers.pipelines.pipeline_utils")
+    return host is not None and isinstance(model, host.DiffusionPipeline)
 
 
-def denoisers(pipeline: Any) -> list[nn.Module]:
+def denoisers(pipeline: object) -> list[nn.Module]:
     components = getattr(pipeline, "components", {}).items()
-    found = [x for name, x in components if _DENOISER.fullmatch(name) and isinstance(x, nn.Module)]
+    found = [
+        part
+        for name, part in components
+        if _DENOISER.fullmatch(name) and isinstance(part, nn.Module)
+    ]
     if not found:
         raise TypeError(
             f"A {type(pipeline).__name__} is neither a module nor a pipeline with a transformer or "
@@ -34,19 +40,21 @@ def denoisers(pipeline: Any) -> list[nn.Module]:
 
 def sentence_backbone(model: Any) -> nn.Module | None:
     """The transformers model whose files a SentenceTransformer keeps at the top of its folder."""
-    library = sys.modules.get("sentence_transformers")
-    if library is None or not isinstance(model, library.SentenceTransformer):
+    host = sys.modules.get("sentence_transformers")
+    if host is None or not isinstance(model, host.SentenceTransformer):
         return None
     return next(filter(is_pretrained, model[0].children()), None)
 
 
-def save_sentence(model: Any, backbone: Any, folder: Path, max_shard_size: Any) -> None:
+def save_sentence(
+    model: Any, backbone: nn.Module, folder: Path, max_shard_size: int | str | None
+) -> None:
     def add_the_rest(scratch: Path) -> None:
         with _all_but(backbone, model):
             model.save(str(scratch), create_model_card=False)
         config = files.read_json(scratch / files.CONFIG)
         if quantization := config.get("quantization_config"):
-            # Otherwise transformers decodes the weights in a hook, which this library bypasses.
+            # Otherwise transformers decodes them in a hook that sentence-transformers bypasses.
             quantization["dequantize"] = True
             files.write_json(scratch / files.CONFIG, config)
 
@@ -86,6 +94,7 @@ def _all_but(backbone: Any, model: nn.Module) -> Iterator[None]:
         yield
     finally:
         del backbone.save_pretrained
-        vars(backbone).update({"save_pretrained": own} if own else {})
+        if own:
+            vars(backbone)["save_pretrained"] = own
         for module, name, weight in converted:
             setattr(module, name, weight)

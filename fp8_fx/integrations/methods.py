@@ -2,24 +2,33 @@
 
 import copy
 import os
-import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8_fx.checkpoint import saving
-from fp8_fx.checkpoint.stored import compact
+from fp8_fx.checkpoint.save import saving
+from fp8_fx.compat import hosts
 from fp8_fx.compat.sharding import local
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.defaults import is_diffusers, is_pretrained
+from fp8_fx.warning import warn
 from fp8_fx.weights.codes import guard
 from fp8_fx.weights.convert import add_bias, install
 from fp8_fx.weights.layers import override
 from fp8_fx.weights.packing import allocate, write
 from fp8_fx.weights.tensor import FP8Weight
 
+if TYPE_CHECKING:
+    from transformers import CompileConfig
+
+# The hosts' options of `save_pretrained` that we cannot follow: each is either refused if it is
+# set, or means nothing unless one of those is set, or has one value that says what we do.
+_REFUSED_OPTIONS = ("state_dict", "variant", "push_to_hub")
+_MOOT_OPTIONS = ("token", "save_peft_format")
+_FIXED_OPTIONS = {"safe_serialization": True, "save_original_format": True}
 # The layers that diffusers' attention modules make, and those that they make each from.
 _FUSIONS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
@@ -35,14 +44,16 @@ def adapt(model: nn.Module) -> None:
         is_model = is_pretrained(module) or is_diffusers(module)
         if is_model or module is model:
             guard(module)
-        methods: list[Any] = [save_pretrained, get_memory_footprint, get_compiled_call]
-        for method in methods if is_model else [fuse_projections]:
+        methods: list[Callable[..., Any]] = [fuse_projections]
+        if is_model:
+            methods = [save_pretrained, get_memory_footprint, get_compiled_call]
+        for method in methods:
             if hasattr(type(module), method.__name__) and _is_converted(module):
                 override(module, method)
 
 
 def _is_converted(module: nn.Module) -> bool:
-    return any(isinstance(local(each), FP8Weight) for each in module.parameters())
+    return any(isinstance(local(weight), FP8Weight) for weight in module.parameters())
 
 
 def save_pretrained(
@@ -55,29 +66,49 @@ def save_pretrained(
 ) -> None:
     """Write what `fp8_fx.save` writes."""
     # With an adapter loaded, transformers saves only that.
-    only_adapter = is_pretrained(model) and getattr(model, "_hf_peft_config_loaded", False)
+    only_adapter = is_pretrained(model) and hosts.has_adapter(model)
     if only_adapter or not _is_converted(model):
-        options |= {} if max_shard_size is None else {"max_shard_size": max_shard_size}
+        if max_shard_size is not None:
+            options["max_shard_size"] = max_shard_size
         type(model).save_pretrained(model, save_directory, is_main_process, **options)
         return
-    for name in ("state_dict", "variant", "push_to_hub"):
-        if options.get(name):
-            raise ValueError(f"A converted model is saved whole, to a folder: leave out {name}.")
+    _check_save_options(options)
     if is_main_process:
         saving.save(model, Path(save_directory).expanduser(), max_shard_size)
 
 
+def _check_save_options(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name in _REFUSED_OPTIONS and value:
+            raise ValueError(f"A converted model is saved whole, to a folder: leave out {name}.")
+        is_met = value == _FIXED_OPTIONS[name] if name in _FIXED_OPTIONS else not value
+        if not (is_met or value is None or name in _MOOT_OPTIONS):
+            warn(
+                f"fp8_fx saves a converted model as safetensors in the compressed-tensors format, "
+                f"and cannot follow the option {name!r}."
+            )
+
+
 def get_memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
     """The bytes of codes and scales, not of the values that they stand for."""
-    tensors = map(local, (*model.parameters(), *(model.buffers() if return_buffers else ())))
-    return sum((x.quantized if isinstance(x, FP8Weight) else x).nbytes for x in tensors)
+    tensors: list[Tensor] = list(model.parameters())
+    if return_buffers:
+        tensors += model.buffers()
+    held = map(local, tensors)
+    return sum(x.quantized.nbytes if isinstance(x, FP8Weight) else x.nbytes for x in held)
 
 
-def get_compiled_call(model: Any, compile_config: Any) -> Any:
-    """`generate` compiles through this. Our backend takes the place of Inductor, and ends in it."""
-    config = copy.copy(compile_config or model._default_compile_config())
-    config.backend = "fp8_fx" if config.backend == "inductor" else config.backend
-    return type(model).get_compiled_call(model, config)
+def get_compiled_call(model: Any, compile_config: "CompileConfig | None") -> Callable[..., Any]:
+    """`generate` compiles through this. Unless it is given a config, it gets our backend."""
+    if compile_config is None:
+        compile_config = copy.copy(hosts.default_compile_config(model))
+        compile_config.backend = "fp8_fx"
+    elif compile_config.backend == "inductor":
+        warn(
+            "fp8_fx: this compile_config has the backend 'inductor'. Layers stay quantized, but "
+            "nothing is fused into them. For that, pass CompileConfig(backend='fp8_fx')."
+        )
+    return type(model).get_compiled_call(model, compile_config)
 
 
 @torch.no_grad()
@@ -88,21 +119,20 @@ def fuse_projections(attention: Any, *args: Any, **kwargs: Any) -> None:
     for name, part_names in _FUSIONS.items():
         fused = getattr(attention, name, None)
         if fused is not None and fused not in before:
-            _join(name, fused, [getattr(attention, each) for each in part_names])
+            _join(name, fused, [getattr(attention, part) for part in part_names])
 
 
-def _join(name: str, fused: Any, parts: list[Any]) -> None:
+def _join(name: str, fused: nn.Linear, parts: list[Any]) -> None:
     weights = [part.weight for part in parts]
-    if any(part.bias is not None for part in parts):  # Calibration may have added them.
-        biases = [x.bias if x.bias is not None else _zeros(x.weight) for x in parts]
-        if fused.bias is None:
-            add_bias(fused, torch.cat(biases))
+    has_biases = any(part.bias is not None for part in parts)
+    if has_biases and fused.bias is None:  # Calibration has added them.
+        biases = [_zeros(part.weight) if part.bias is None else part.bias for part in parts]
+        add_bias(fused, torch.cat(biases))
     settings = {getattr(weight, "setting", None) for weight in weights}
     if len(settings) > 1:
-        warnings.warn(
+        warn(
             f"fp8_fx leaves the fused layer {name!r} unquantized, because its parts have different "
-            "schemes. Give them the same, or do not fuse them.",
-            stacklevel=2,
+            "schemes. Give them the same, or do not fuse them."
         )
     elif setting := settings.pop():
         empty = allocate(fused.weight.shape, setting.weight_format, fused.weight.device)
@@ -114,7 +144,7 @@ def _join(name: str, fused: Any, parts: list[Any]) -> None:
             largest = torch.cat([weight.input_scale for weight in weights]).amax().view(1)
             joined = joined._replace(input_scale=largest)
         places = [Place("", "", "weight")]
-        install(Catalog({"": fused}), places, compact(joined), setting, weights[0].dtype)
+        install(Catalog({"": fused}), places, joined.compact(), setting, weights[0].dtype)
 
 
 def _zeros(weight: Tensor) -> Tensor:

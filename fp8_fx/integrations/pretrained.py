@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_fx.checkpoint import files, hub, loading, pairing
-from fp8_fx.checkpoint.dummy import random_entries
-from fp8_fx.checkpoint.planning import LoadPlan
+from fp8_fx.checkpoint import config_id, files, hub
+from fp8_fx.checkpoint.load import loading
+from fp8_fx.checkpoint.load.dummy import random_entries
+from fp8_fx.checkpoint.load.planning import LoadPlan
 from fp8_fx.checkpoint.producers import read_config
 from fp8_fx.integrations import building, placement
 from fp8_fx.integrations.methods import adapt
 from fp8_fx.model import catalog
 from fp8_fx.model.defaults import is_pretrained
+from fp8_fx.model.recipe import RecipeLike
 
 # These ask for what this loader always does.
 _IMPLIED = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
@@ -25,21 +27,47 @@ _IMPLIED = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
 
 def from_pretrained(
     path_or_hub_id: str | os.PathLike[str],
-    recipe: Mapping[str, Any] | None = None,
+    recipe: RecipeLike = None,
     weight_only: bool = False,
     dummy: bool = False,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     *,
-    device_map: Any = None,
+    device_map: placement.Device | placement.DeviceMap | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
     **options: Any,
 ) -> nn.Module:
-    """A transformers or diffusers model with quantized linears, in eval mode.
+    """Load a transformers or diffusers model, and quantize each linear as it is read.
 
-    A quantized checkpoint's settings hold except where `recipe` has a key. `weight_only` leaves
-    activations unquantized. `dummy` reads only the config, and makes up the weights. `options` are
-    the host's own, such as `revision`, `subfolder`, `attn_implementation` or a key of the config.
+    The unquantized model is never in memory. A quantized checkpoint keeps its codes.
+
+    Args:
+        path_or_hub_id: A folder, or a name on the Hugging Face hub.
+        recipe: A recipe dict or a scheme's name. A quantized checkpoint's own settings hold
+            wherever the recipe has no key.
+        weight_only: Leave all inputs unquantized.
+        dummy: Read only the config, and make up the weights.
+        dtype: Of the inputs and of all that stays unquantized. By default, the checkpoint's.
+        device: Where to load the model.
+        device_map: In place of `device`: "auto" or a dict, as in transformers.
+        max_memory: What `device_map="auto"` may use on each device.
+        **options: The host's own, such as `revision`, `subfolder`, `attn_implementation` or a key
+            of the config.
+
+    Returns:
+        The model, in eval mode.
+
+    Raises:
+        FileNotFoundError: There is no config, or no safetensors file.
+        ValueError: The checkpoint cannot be read rightly, or the recipe does not fit the model.
+        TypeError: An option is unknown.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2)).save_pretrained("gpt2-tiny")
+        >>> model = fp8_fx.from_pretrained("gpt2-tiny", "int8")
+        >>> fp8_fx.report(model).layers["transformer.h.0.mlp.c_fc"].scheme
+        'int8'
     """
     if device is not None and device_map is not None:
         raise ValueError("Give either device or device_map.")
@@ -49,7 +77,9 @@ def from_pretrained(
         if device_map is None:
             loading.run(plan)
         else:
-            devices = placement.resolve(plan, device_map, max_memory and dict(max_memory))
+            devices = placement.resolve(
+                plan, device_map, None if max_memory is None else dict(max_memory)
+            )
             loading.run(plan, functools.partial(placement.device_of, devices))
             placement.dispatch(model, devices)
     adapt(model)
@@ -59,10 +89,10 @@ def from_pretrained(
 @contextlib.contextmanager
 def planned(
     name: str | os.PathLike[str],
-    recipe: Mapping[str, Any] | None,
+    recipe: RecipeLike,
     weight_only: bool,
     dummy: bool,
-    dtype: Any,
+    dtype: building.DtypeLike,
     options: Mapping[str, Any],
 ) -> Iterator[LoadPlan]:
     """The plan to fill a new model on the meta device. Its files are open inside the block."""
@@ -77,14 +107,15 @@ def planned(
     building.check_folder(folder)
     nothing: Any = contextlib.nullcontext(({}, {}))
     with nothing if dummy else files.open_checkpoint(folder, variant) as (entries, metadata):
-        pairing.check(folder, metadata)
+        config_id.check(folder, metadata)
         quant = read_config(folder, metadata)
         model = building.build(folder, dtype or older_dtype, entries, options)
         if is_pretrained(model):
             model.name_or_path = model.config.name_or_path = str(name)
             hub.remember_source(model, folder, complete=not dummy)
-        named = catalog.attach(model, recipe)
+        layers = catalog.attach(model, recipe)
         if dummy:
-            entries = random_entries(named, quant)
-            quant = quant and dataclasses.replace(quant, ours=True, oriented=True)
+            entries = random_entries(layers, quant)
+            if quant:
+                quant = dataclasses.replace(quant, ours=True, oriented=True)
         yield loading.plan(model, entries, quant, weight_only, dummy)

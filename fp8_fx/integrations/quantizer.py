@@ -13,13 +13,14 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp8_fx.checkpoint import hub, huggingface
-from fp8_fx.checkpoint.producers import OURS, read_config
+from fp8_fx.checkpoint.producers import read_config
+from fp8_fx.checkpoint.quant_config import OURS
 from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.integrations.methods import adapt
 from fp8_fx.integrations.placement import refuse_disk
 from fp8_fx.model.catalog import Catalog, attach, is_transposed, join
-from fp8_fx.model.recipe import Recipe
+from fp8_fx.model.recipe import Recipe, RecipeLike, as_entries
 from fp8_fx.weights.convert import assign, plan_conversion, quantize_in_place, warn_of_leftovers
 from fp8_fx.weights.packing import quantize_weight
 from fp8_fx.weights.tensor import FP8Weight
@@ -27,12 +28,28 @@ from fp8_fx.weights.tensor import FP8Weight
 
 @register_quantization_config(OURS)
 class FP8FxConfig(QuantizationConfigMixin):
-    """Pass it to transformers' `from_pretrained` as the `quantization_config`."""
+    """The `quantization_config` with which transformers' own `from_pretrained` quantizes.
 
-    def __init__(self, recipe: Mapping[str, Any] | None = None, quant_method: str = OURS) -> None:
+    Args:
+        recipe: A recipe dict or a scheme's name. None means `rowwise`.
+        quant_method: Leave it out. transformers passes it when it copies the config.
+
+    Raises:
+        ValueError: The recipe has an unknown scheme or field.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2)).save_pretrained("gpt2-tiny")
+        >>> config = fp8_fx.FP8FxConfig({"*.c_attn": None})
+        >>> model = GPT2LMHeadModel.from_pretrained("gpt2-tiny", quantization_config=config)
+        >>> fp8_fx.report(model).layers["transformer.h.0.mlp.c_fc"].scheme
+        'rowwise'
+    """
+
+    def __init__(self, recipe: RecipeLike = None, quant_method: str = OURS) -> None:
         Recipe(recipe)  # A mistake shows before any download.
-        self.quant_method: Any = quant_method  # transformers passes it back from `to_dict`.
-        self.recipe = None if recipe is None else copy.deepcopy(dict(recipe))
+        self.quant_method: Any = quant_method
+        self.recipe = None if recipe is None else copy.deepcopy(dict(as_entries(recipe)))
 
 
 @register_quantizer(OURS)
@@ -45,10 +62,10 @@ class _Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+    def validate_environment(self, *args: Any, device_map: object = None, **kwargs: Any) -> None:
         refuse_disk(device_map)
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(self, model: nn.Module, **kwargs: Any) -> None:
         if stored := kwargs.get("checkpoint_files"):
             folder = Path(stored[0]).parent
             # transformers skips a format that it does not know, and would load codes as values.
@@ -63,21 +80,22 @@ class _Quantizer(HfQuantizer):
             if len(users) == 1 and name not in {*tied, *tied.values()}:
                 self.settings[name] = setting
 
-    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+    def param_needs_quantization(self, model: nn.Module, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.settings and not is_sharded(model.get_parameter(param_name))
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+    def param_element_size(self, model: nn.Module, param_name: str, param: Tensor) -> float:
         setting = self.settings.get(param_name)
         return setting.weight_format.bytes_per_value if setting else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self.settings)
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+    def _process_model_after_weight_loading(self, model: nn.Module, **kwargs: Any) -> nn.Module:
         for name in self.settings:
             path, _, attribute = name.rpartition(".")
-            if isinstance(model.get_parameter(name), FP8Weight):
-                weight = model.get_parameter(name).requires_grad_(False)
+            weight = model.get_parameter(name)
+            if isinstance(weight, FP8Weight):
+                weight.requires_grad_(False)
                 assign(model.get_submodule(path), attribute, weight)
         with torch.inference_mode(False):
             quantize_in_place(Catalog({"": model}))  # What is tied, sharded or newly initialized.

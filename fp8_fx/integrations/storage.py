@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from fp8_fx.checkpoint import loading, saving
+from fp8_fx.checkpoint.load import loading
+from fp8_fx.checkpoint.save import saving
 from fp8_fx.compat.dynamo import uncompiled
 from fp8_fx.integrations import containers
 from fp8_fx.integrations.methods import adapt
@@ -17,10 +18,21 @@ Model = TypeVar("Model", bound=nn.Module)
 def save(
     model: nn.Module, path: str | os.PathLike[str], max_shard_size: int | str | None = None
 ) -> None:
-    """Write `model` in the compressed-tensors format: to a folder, or to a `.safetensors` file.
+    """Write a model as safetensors in the compressed-tensors format.
 
-    `max_shard_size` is bytes, or a text such as "5GB". A failure while writing leaves an earlier
-    checkpoint at `path` as it was.
+    A failure while writing leaves an earlier checkpoint at `path` as it was.
+
+    Args:
+        model: Usually a converted one. A transformers model takes its config and tokenizer along.
+        path: A folder, or a file that ends in `.safetensors`.
+        max_shard_size: In bytes, or a text such as "5GB". None writes one file.
+
+    Raises:
+        ValueError: The model is sharded or on the meta device, or shards are asked of one file.
+        TypeError: `model` is no module.
+
+    Example:
+        >>> fp8_fx.save(fp8_fx.quantize_(nn.Linear(64, 8)), "layer.safetensors")
     """
     module, path = _module(model), Path(path).expanduser()
     if path.suffix != ".safetensors" and (backbone := containers.sentence_backbone(module)):
@@ -30,9 +42,27 @@ def save(
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Load a safetensors file or a folder into `model`, quantizing it if it is not yet.
+    """Fill a model from a checkpoint, and quantize what is not quantized yet.
 
-    It follows the recipe from `configure`. All ranks of a sharded model must call it.
+    It follows the recipe from `configure`. Everything is checked before the model changes.
+
+    Args:
+        model: It may be on the meta device. If it is sharded, all ranks must call this.
+        path: A safetensors file, an index of shards, or a folder with either.
+
+    Returns:
+        `model`.
+
+    Raises:
+        FileNotFoundError: There is no safetensors file.
+        ValueError: The checkpoint does not fit the model, or cannot be read rightly.
+        TypeError: `model` is no module.
+
+    Example:
+        >>> fp8_fx.save(fp8_fx.quantize_(nn.Linear(64, 8), "nvfp4"), "layer.safetensors")
+        >>> layer = fp8_fx.load(nn.Linear(64, 8, device="meta"), "layer.safetensors")
+        >>> layer.weight
+        FP8Weight(nvfp4, [8, 64], torch.float32, cpu)
     """
     module, path = _module(model), Path(path).expanduser()
     if path.is_dir() and (backbone := containers.sentence_backbone(module)):
@@ -43,8 +73,9 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     return model
 
 
-def _module(model: Any) -> nn.Module:
-    if not isinstance(model := uncompiled(model), nn.Module):
+def _module(model: object) -> nn.Module:
+    model = uncompiled(model)
+    if not isinstance(model, nn.Module):
         raise TypeError(
             f"A {type(model).__name__} is no module. Pass a pipeline's denoiser, or save all of it "
             "with its own save_pretrained."

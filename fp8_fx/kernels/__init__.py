@@ -1,1 +1,4 @@
-"""Triton kernels, their launchers and the choice of tiles. Nothing else imports Triton."""
+"""What computes one launch: `problem.py` describes it, and `reference.py` says what is right.
+
+`triton/` has the GPU kernels, `launch/` launches them, and `cpu/` has the CPU's kernels.
+"""

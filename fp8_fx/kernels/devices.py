@@ -1,12 +1,12 @@
 """What the kernels and the cost model need to know about a GPU and its architecture."""
 
 import functools
-import warnings
 from dataclasses import dataclass, replace
 
 import torch
 
 from fp8_fx.formats.schemes import SCHEMES, Setting
+from fp8_fx.warning import warn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,8 @@ _HOPPER = Architecture(
     short_accumulator=True,
     flops=5.9e12,
 )
-_MICROSCALED = ("int8", "fp8", "nvfp4", "mx")
+_BLOCK_SCALED = ("nvfp4", "mx")
+_ALL_KINDS = ("int8", "fp8", *_BLOCK_SCALED)
 # An NVIDIA GPU that is not listed counts as the nearest older one.
 ARCHITECTURES = {
     "sm_75": Architecture(has_triton_mma=False),
@@ -46,12 +47,10 @@ ARCHITECTURES = {
     ),
     "sm_90": _HOPPER,
     "sm_100": replace(
-        _HOPPER, tensor_cores=_MICROSCALED, short_accumulator=False, tensor_memory=True, flops=12e12
+        _HOPPER, tensor_cores=_ALL_KINDS, short_accumulator=False, tensor_memory=True, flops=12e12
     ),
     # It has TMA, but Triton 3.6 spills registers around each TMA load there.
-    "sm_120": Architecture(
-        tensor_cores=_MICROSCALED, dependent_launch=True, prefers_scaled_mma=True
-    ),
+    "sm_120": Architecture(tensor_cores=_ALL_KINDS, dependent_launch=True, prefers_scaled_mma=True),
     "gfx942": Architecture(
         tensor_cores=("int8", "fp8"),
         fnuz=True,
@@ -78,22 +77,27 @@ class GPU:
     @functools.cached_property
     def family(self) -> str:
         """Its key in the tables of architectures and of tiles."""
-        older = [each for each in ARCHITECTURES if 0 < _capability(each) <= self.capability]
-        unlisted = older[-1] if older else "sm_75" if self.capability else "sm_86"
-        return self.arch if self.arch in ARCHITECTURES else unlisted
+        if self.arch in ARCHITECTURES:
+            return self.arch
+        if not self.capability:
+            return "sm_86"  # An unknown AMD card gets a row that has no FP8.
+        older = [arch for arch in ARCHITECTURES if 0 < _capability(arch) <= self.capability]
+        return older[-1] if older else "sm_75"
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        whole = ARCHITECTURES[self.family]
-        plain = tuple(kind for kind in whole.tensor_cores if kind not in ("nvfp4", "mx"))
-        return whole if self.microscaling else replace(whole, tensor_cores=plain)
+        architecture = ARCHITECTURES[self.family]
+        if self.microscaling:
+            return architecture
+        unscaled = [kind for kind in architecture.tensor_cores if kind not in _BLOCK_SCALED]
+        return replace(architecture, tensor_cores=tuple(unscaled))
 
     @property
     def has_fp8(self) -> bool:
         return "fp8" in self.architecture.tensor_cores
 
     def gains_from(self, setting: Setting) -> bool:
-        """Without Triton's products, only the library's integer one is faster than 16 bits."""
+        """Without Triton's products, only cuBLAS's integer one is faster than 16 bits."""
         kind = setting.input_format and setting.input_format.tensor_cores
         return self.architecture.has_triton_mma or kind in self.architecture.tensor_cores
 
@@ -110,14 +114,22 @@ H100 = GPU("NVIDIA H100", "sm_90", 132, 232_448, 3.35e12)
 def gpu_of(device: torch.device) -> GPU:
     if device.type != "cuda":
         return H100
-    found = torch.cuda.get_device_properties(device)
+    properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        arch, shared_memory = found.gcnArchName.split(":")[0], found.shared_memory_per_block
+        arch, shared_memory = (
+            properties.gcnArchName.split(":")[0],
+            properties.shared_memory_per_block,
+        )
     else:
-        arch, shared_memory = f"sm_{found.major}{found.minor}", found.shared_memory_per_block_optin
+        arch, shared_memory = (
+            f"sm_{properties.major}{properties.minor}",
+            properties.shared_memory_per_block_optin,
+        )
     # The clock is in kHz, the bus in bits, and memory transfers on both clock edges.
-    bandwidth = found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 * 2
-    return GPU(found.name, arch, found.multi_processor_count, shared_memory, bandwidth or None)
+    bandwidth = properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8 * 2
+    return GPU(
+        properties.name, arch, properties.multi_processor_count, shared_memory, bandwidth or None
+    )
 
 
 def scheme_on(gpu: GPU, scheme: str) -> str:
@@ -131,9 +143,8 @@ def scheme_on(gpu: GPU, scheme: str) -> str:
 
 @functools.cache
 def _warn_once(gpu: GPU) -> None:
-    warnings.warn(
+    warn(
         f"fp8_fx: {gpu.name} ({gpu.arch}) has no FP8 tensor cores, so layers run as "
         "'weight_only': quantized weights and unquantized activations. "
-        "For faster prefill on this card, use the scheme 'int8'.",
-        stacklevel=2,
+        "For faster prefill on this card, use the scheme 'int8'."
     )

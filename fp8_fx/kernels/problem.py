@@ -6,12 +6,12 @@ An input of [M, K] meets up to three weights of [N, K]: M tokens, K inputs and N
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import FLOATS, Format, Quantized
+from fp8_fx.formats.format import FLOATS, Format, Quantized, next_power_of_two
 from fp8_fx.formats.schemes import Setting
 
 KERNELS = ("auto", "fused", "split", "scaled_mm", "reference")
@@ -27,7 +27,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def bucket(M: int) -> int:
     """Token counts share kernels and tunings up to the next power of two."""
-    return 1 << (M - 1).bit_length() if M < LARGEST_BUCKET else LARGEST_BUCKET
+    return next_power_of_two(M) if M < LARGEST_BUCKET else LARGEST_BUCKET
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,18 @@ class Problem:
 
     @property
     def prequantized(self) -> bool:
+        """Whether the input is codes already."""
         return self.input_dtype not in FLOATS
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether the launch has an input to quantize."""
+        return not (self.weight_only or self.prequantized)
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether anything follows the scales and the bias."""
+        return bool(self.activation or self.gated or self.residual)
 
 
 class Operands(NamedTuple):
@@ -101,14 +112,16 @@ class Operands(NamedTuple):
 
     def weights(self, format: Format) -> list[Quantized]:
         block_scales: Sequence[Tensor | None] = self.block_scales or [None] * len(self.codes)
-        parts = zip(self.codes, self.scales, block_scales, strict=True)
-        return [format.wrap(*each) for each in parts]
+        weights = zip(self.codes, self.scales, block_scales, strict=True)
+        return [format.wrap(*tensors) for tensors in weights]
 
     def with_weights(self, weights: Sequence[Quantized]) -> "Operands":
         return self._replace(
-            codes=[each.codes for each in weights],
-            scales=[each.scale for each in weights],
-            block_scales=[x.block_scales for x in weights if x.block_scales is not None],
+            codes=[weight.codes for weight in weights],
+            scales=[weight.scale for weight in weights],
+            block_scales=[
+                weight.block_scales for weight in weights if weight.block_scales is not None
+            ],
         )
 
     def with_input(self, x: Quantized) -> "Operands":
@@ -123,9 +136,25 @@ class Operands(NamedTuple):
 Runner = Callable[[Operands], list[Tensor]]
 
 
-def output_layouts(problem: Problem, input_shape: Sequence[int]) -> list[tuple[Any, ...]]:
-    """The sizes, strides and dtype of each output."""
+class Candidate(Protocol):
+    """A runner on a GPU, among which the tuner chooses."""
+
+    def __call__(self, operands: Operands, /) -> list[Tensor]: ...
+
+    def build(self, operands: Operands, /) -> Sequence[object]:
+        """Compile its Triton kernels, and launch nothing."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
+
+
+def output_layouts(problem: Problem, input_shape: Sequence[int]) -> list[Layout]:
     shapes = [(*input_shape[:-1], N) for N in problem.output_Ns]
-    return [
-        (x, tuple(math.prod(x[at + 1 :]) for at in range(len(x))), problem.dtype) for x in shapes
-    ]
+    return [Layout(shape, contiguous_strides(shape), problem.dtype) for shape in shapes]

@@ -22,8 +22,11 @@ def epilogue(
     products: Sequence[Tensor], activation: str | None, gated: bool, residual: Tensor | None
 ) -> list[Tensor]:
     activate = ACTIVATIONS[activation] if activation else lambda y: y
-    outputs = [activate(products[0]) * products[1]] if gated else [*map(activate, products)]
-    return outputs if residual is None else [outputs[0] + residual.reshape(outputs[0].shape)]
+    outputs = [activate(products[0]) * products[1]] if gated else [activate(y) for y in products]
+    if residual is None:
+        return outputs
+    (y,) = outputs
+    return [y + residual.reshape(y.shape)]
 
 
 def tokens_by_expert(
@@ -36,7 +39,8 @@ def tokens_by_expert(
             if start < stop:
                 yield expert, slice(start, stop)
     elif owners is not None:
-        yield from ((expert, owners == expert) for expert in owners.unique().tolist())
+        for expert in owners.unique().tolist():
+            yield expert, owners == expert
 
 
 def normalized(norm: Norm | None, operands: Operands) -> Tensor:
@@ -46,20 +50,24 @@ def normalized(norm: Norm | None, operands: Operands) -> Tensor:
         return x
     # On a GPU, `mean` multiplies by a rounded reciprocal, and the kernels divide.
     K = x.new_full((), x.shape[-1])
-    x = x - x.sum(-1, keepdim=True) / K if norm.centered else x
+    if norm.centered:
+        x = x - x.sum(-1, keepdim=True) / K
     x = x * (x.square().sum(-1, keepdim=True) / K + norm.eps).sqrt().reciprocal()
-    x = x.view(len(weight) if norm.batched and weight is not None else 1, -1, x.shape[-1])
-    x = x if weight is None else x * (weight.float().unsqueeze(-2) + norm.offset)
-    return (x if bias is None else x + bias.unsqueeze(-2)).view(operands.x.shape)
+    samples = len(weight) if norm.batched and weight is not None else 1
+    x = x.view(samples, -1, x.shape[-1])
+    if weight is not None:
+        x = x * (weight.float().unsqueeze(-2) + norm.offset)
+    if bias is not None:
+        x = x + bias.unsqueeze(-2)
+    return x.view(operands.x.shape)
 
 
 def _product(x: Tensor, x_scale: Tensor | None, weight: Quantized) -> Tensor:
     if x_scale is None:
         return x @ weight.dequantize().T
     # Scales meet first: either alone could overflow a result that is in range.
-    return (x @ weight.unscaled().T).mul_(
-        (x_scale * weight.scale[:, 0]).clamp_(max=FLOAT32.largest)
-    )
+    scales = (x_scale * weight.scale[:, 0]).clamp_(max=FLOAT32.largest)
+    return (x @ weight.unscaled().T).mul_(scales)
 
 
 @torch.no_grad()
@@ -100,6 +108,7 @@ def add_rms_norm(
     residual_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The normed value, and the new residual from which it is computed."""
-    total = ((y.float() if bias is None else y.float() + bias) + residual).to(residual_dtype)
+    biased = y.float() if bias is None else y.float() + bias
+    total = (biased + residual).to(residual_dtype)
     normed = F.rms_norm(total.float(), y.shape[-1:], eps=eps)
     return (normed if weight is None else normed * weight).to(dtype), total

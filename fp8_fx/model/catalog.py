@@ -2,20 +2,19 @@
 
 import copy
 import functools
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fp8_fx.compat.dynamo import plain_name, uncompiled
+from fp8_fx.compat.dynamo import plain_name
 from fp8_fx.compat.hosts import is_offloaded
 from fp8_fx.compat.sharding import is_under_fsdp
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.defaults import exemption, is_task_head
-from fp8_fx.model.recipe import Recipe
+from fp8_fx.model.recipe import Recipe, RecipeLike, as_entries
 from fp8_fx.model.records import Reason
 
 # `configure` sets this on each module to (recipe dict, full name): plain data, which survives
@@ -30,6 +29,7 @@ _UNMARKED_EXPERTS = {
     # Each is one matrix, of which an expert uses a range of rows.
     "DbrxExpertGLU": {"w1": False, "v1": False, "w2": True},
 }
+OUTSIDE = "<outside>"  # the path of no module
 _SELECT_IT = "To quantize it, give it a recipe key of its own."
 
 
@@ -37,7 +37,7 @@ class Place(NamedTuple):
     """Where a model keeps a matrix."""
 
     layer: str
-    path: Any  # of the module that holds it; None for a parameter outside any model
+    path: str  # of the module that holds it; OUTSIDE for a parameter that is in no model
     attribute: str
 
 
@@ -54,7 +54,7 @@ def join(*names: str) -> str:
 
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear, whose weight is [inputs, outputs]."""
-    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__) and hasattr(module, "nf")
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf")
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -81,7 +81,11 @@ def own_matrices(module: nn.Module) -> dict[str, Tensor]:
         *module.named_parameters(recurse=False, remove_duplicate=False),
         *module.named_buffers(recurse=False, remove_duplicate=False),
     ]
-    return {name: each for name, each in owned if not nn.parameter.is_lazy(each) and each.ndim >= 2}
+    return {
+        name: tensor
+        for name, tensor in owned
+        if not nn.parameter.is_lazy(tensor) and tensor.ndim >= 2
+    }
 
 
 class Catalog:
@@ -96,8 +100,8 @@ class Catalog:
         for path, module in self.modules.items():
             matrices = own_matrices(module)
             for attribute, matrix in matrices.items():
-                whole = attribute == "weight" or len(matrices) == 1 or is_linear(module)
-                layer = path if whole else join(path, attribute)
+                is_the_layer = attribute == "weight" or len(matrices) == 1 or is_linear(module)
+                layer = path if is_the_layer else join(path, attribute)
                 if isinstance(module, nn.utils.parametrize.ParametrizationList):
                     layer = path.rpartition("parametrizations")[0].rstrip(".")
                 self.places[id(matrix)].append(Place(layer, path, attribute))
@@ -108,7 +112,8 @@ class Catalog:
 
     @functools.cached_property
     def names(self) -> set[str]:
-        return {*self.modules, *(each.layer for places in self.places.values() for each in places)}
+        layers = {place.layer for places in self.places.values() for place in places}
+        return layers.union(self.modules)
 
     def under(self, recipe: Recipe | None, more_names: Collection[str]) -> "Catalog":
         """The same weights under `recipe`, each key of which must match one of the names."""
@@ -117,14 +122,14 @@ class Catalog:
         if tuple(recipe.settings) not in self._checked:
             recipe.check(self.names | set(more_names))
             self._checked.add(tuple(recipe.settings))
-        twin = copy.copy(self)
-        twin.recipe = recipe
-        return twin
+        catalog = copy.copy(self)
+        catalog.recipe = recipe
+        return catalog
 
     def holds(self, weight: Tensor) -> bool:
         """Whether the model still has `weight` where it had when this catalog was made."""
         places = self.places.get(id(weight), [])
-        return bool(places) and all(self.tensor_at(each) is weight for each in places)
+        return bool(places) and all(self.tensor_at(place) is weight for place in places)
 
     def tensor_at(self, place: Place) -> Tensor:
         return getattr(self.modules[place.path], place.attribute)
@@ -132,7 +137,7 @@ class Catalog:
     def users(self, weight: Tensor) -> list[Place]:
         """The layers that may multiply by `weight`: embeddings only if nothing else holds it."""
         places = self.places.get(id(weight), [])
-        return [each for each in places if not self.is_embedding(each)] or places
+        return [place for place in places if not self.is_embedding(place)] or places
 
     def is_embedding(self, place: Place) -> bool:
         return isinstance(self.modules[place.path], _EMBEDDINGS)
@@ -151,14 +156,14 @@ class Catalog:
         """The weights that inputs are multiplied by: of linears, convolutions and the like."""
         for places in self.places.values():
             for place in places:
-                weight, kind = self.tensor_at(place), type(self.modules[place.path]).__name__
-                if self.is_linear(place) or (
-                    isinstance(weight, nn.Parameter)
-                    and sum(size > 1 for size in weight.shape) > 1
-                    and not (self.is_embedding(place) or kind.endswith(("Embedding", "Norm")))
-                    and not _NOT_MULTIPLIED.search(place.attribute)
-                ):
-                    yield place, weight
+                if self.is_linear(place) or self._looks_multiplied(place):
+                    yield place, self.tensor_at(place)
+
+    def _looks_multiplied(self, place: Place) -> bool:
+        weight, class_name = self.tensor_at(place), type(self.modules[place.path]).__name__
+        is_matrix = isinstance(weight, nn.Parameter) and sum(size > 1 for size in weight.shape) > 1
+        is_table = self.is_embedding(place) or class_name.endswith(("Embedding", "Norm"))
+        return is_matrix and not is_table and not _NOT_MULTIPLIED.search(place.attribute)
 
     def decide(self, weight: Tensor, places: Sequence[Place]) -> Decision:
         """One decision for all `places`: a graph does not say through which it reads a weight."""
@@ -193,58 +198,23 @@ class Catalog:
 
     def _recipe_for(self, layer: str) -> tuple[Recipe, str]:
         """The recipe that governs a layer, and the layer's name in that recipe's terms."""
+        if self.recipe is not None:
+            return self.recipe, layer
         parts = layer.split(".")
-        for count in range(len(parts), -1, -1) if self.recipe is None else ():
+        for count in range(len(parts), -1, -1):  # The innermost configured module decides.
             module = self.modules.get(join(*parts[:count]))
             if module is not None and ATTACHED in vars(module):
                 entries, name = vars(module)[ATTACHED]
                 if id(entries) not in self._attached:
                     self._attached[id(entries)] = Recipe(entries)
                 return self._attached[id(entries)], join(name, *parts[count:])
-        return self.recipe or Recipe(None), layer
+        return Recipe(None), layer
 
 
-def attach(model: nn.Module, entries: Mapping[str, Any] | None) -> Catalog:
+def attach(model: nn.Module, recipe: RecipeLike) -> Catalog:
     catalog = Catalog({"": model})
-    Recipe(entries).check(catalog.names)
-    entries = copy.deepcopy(dict(entries or {}))
+    Recipe(recipe).check(catalog.names)
+    entries = copy.deepcopy(dict(as_entries(recipe)))
     for name, module in reversed(catalog.modules.items()):  # A shared module keeps its first name.
         setattr(module, ATTACHED, (entries, name))
     return catalog
-
-
-def module_behind(target: Any) -> nn.Module | None:
-    """The module that `target` is, or whose method it is, under any wrappers."""
-    while target is not None:
-        target = uncompiled(target)
-        if isinstance(target, nn.Module):
-            return target
-        if isinstance(getattr(target, "__self__", None), nn.Module):
-            target = target.__self__
-        elif isinstance(target, functools.partial):
-            target = target.func
-        else:
-            target = getattr(target, "__wrapped__", None)
-    return None
-
-
-def roots_of(target: Any, arguments: Sequence[Any] = ()) -> dict[str, nn.Module]:
-    """The models that a compiled callable runs, by prefix. A sole model has none."""
-    if (module := module_behind(target)) is not None:
-        return {"": module}
-    named = {f"arg{index}": value for index, value in enumerate(arguments)}
-    function = inspect.unwrap(target)
-    while isinstance(function, functools.partial):
-        named |= {f"partial{i}": value for i, value in enumerate(function.args)} | function.keywords
-        function = function.func
-    if hasattr(function, "__code__"):
-        code = function.__code__
-        named |= {name: function.__globals__.get(name) for name in code.co_names}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if cell != type(cell)():  # An empty cell has no contents to read.
-                named[name] = cell.cell_contents
-    named |= getattr(getattr(function, "__self__", function), "__dict__", {})
-    modules = {name: each for name, each in named.items() if isinstance(each, nn.Module)}
-    inner = {id(part) for each in modules.values() for part in list(each.modules())[1:]}
-    outer = {id(each): name for name, each in modules.items() if id(each) not in inner}
-    return {name if len(outer) > 1 else "": uncompiled(modules[name]) for name in outer.values()}

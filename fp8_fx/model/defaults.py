@@ -3,13 +3,13 @@
 import re
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from torch import nn
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _ADAPTER = re.compile(r"(.*\.)?lora_(embedding_)?[AB]\b")
 # PEFT moves a layer that it adapts or trains to one of these names inside it.
@@ -47,11 +47,13 @@ def is_task_head(modules: Mapping[str, nn.Module], layer: str, backbones: dict[s
     outputs, path = getattr(modules.get(layer), "out_features", None), layer
     while outputs and path:
         path = path.rpartition(".")[0]
-        model: Any = modules.get(path)
+        model = modules.get(path)
         if is_pretrained(model):
             if path not in backbones:
                 backbones[path] = sum(map(is_pretrained, model.modules())) == 1
-            return not backbones[path] and (outputs <= 2 or outputs in _class_counts(model.config))
+            if backbones[path]:
+                return False
+            return outputs <= 2 or outputs in _class_counts(model.config)
     return False
 
 
@@ -67,11 +69,13 @@ def is_diffusers(model: object) -> "TypeGuard[ModelMixin]":
     return module is not None and isinstance(model, module.ModelMixin)
 
 
-def _class_counts(config: Any) -> list[Any]:
+def _class_counts(config: "PreTrainedConfig") -> list[object]:
     counts = [value for key, value in vars(config).items() if "vocab" in key]
     for key in config.sub_configs:
-        counts += _class_counts(inner) if (inner := getattr(config, key, None)) else []
-    return [*counts, config.num_labels, config.num_labels + 1]  # Detectors add "no object".
+        if sub_config := getattr(config, key, None):
+            counts += _class_counts(sub_config)
+    labels = config.num_labels or 0
+    return [*counts, labels, labels + 1]  # Detectors add "no object".
 
 
 def _router_around(modules: Mapping[str, nn.Module], layer: str, name: str) -> str | None:

@@ -10,8 +10,23 @@ from typing import Any, NamedTuple
 
 from fp8_fx.formats.schemes import SCHEMES, Setting
 
+# A dict, a scheme's name for all layers, or None for the default scheme.
+RecipeLike = Mapping[str, Any] | str | None
 
-def nearest(word: Any, known: Iterable[str]) -> str:
+
+def as_entries(recipe: RecipeLike) -> Mapping[str, Any]:
+    if recipe is None:
+        return {}
+    if isinstance(recipe, str):
+        return {"*": recipe}
+    if not isinstance(recipe, Mapping) or not all(isinstance(key, str) for key in recipe):
+        raise TypeError(
+            'A recipe is a dict with string keys, such as {"*": "rowwise"}, or a scheme\'s name.'
+        )
+    return recipe
+
+
+def nearest(word: object, known: Iterable[str]) -> str:
     """The end of an error message that suggests what was meant."""
     close = difflib.get_close_matches(str(word), list(known), n=3, cutoff=0)
     return f"Nearest: {', '.join(map(repr, close))}." if close else "There are none."
@@ -23,11 +38,10 @@ class Rule(NamedTuple):
 
 
 class Recipe:
-    def __init__(self, entries: Mapping[str, Any] | None) -> None:
-        entries = {} if entries is None else entries
-        if not isinstance(entries, Mapping) or not all(isinstance(key, str) for key in entries):
-            raise TypeError('A recipe is a dict with string keys, such as {"*": "rowwise"}.')
-        self.settings = {key: _parse(key, value) for key, value in entries.items()}
+    def __init__(self, recipe: RecipeLike) -> None:
+        self.settings = {
+            key: parse_setting(key, value) for key, value in as_entries(recipe).items()
+        }
         self.default = self.settings.pop("*", Setting())
         patterns = {key: _pattern(key) for key in self.settings}
         self.patterns = {key: pattern for key, pattern in patterns.items() if pattern}
@@ -48,12 +62,12 @@ class Recipe:
         """The rule for `name`, from keys that match it or a parent no higher than `outermost`."""
         parts = name.split(".") if name else []
         lineage = [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
-        lineage = [each for each in lineage if len(each) >= len(outermost)]
-        for each in lineage:
-            if each in self.settings and each not in self.patterns:
-                return Rule(each, self.settings[each])
+        lineage = [ancestor for ancestor in lineage if len(ancestor) >= len(outermost)]
+        for ancestor in lineage:
+            if ancestor in self.settings and ancestor not in self.patterns:
+                return Rule(ancestor, self.settings[ancestor])
         for key in self.patterns:
-            if any(self.matches(key, each) for each in lineage):
+            if any(self.matches(key, ancestor) for ancestor in lineage):
                 return Rule(key, self.settings[key])
         return Rule("*", self.default)
 
@@ -67,7 +81,9 @@ def _pattern(key: str) -> re.Pattern[str] | None:
     return re.compile(fnmatch.translate(key)) if set(key) & set("*?[") else None
 
 
-def _parse(key: str, value: Any) -> Setting | None:
+def parse_setting(key: str, value: Any) -> Setting | None:
+    """One entry of a recipe. `key` only names it in errors."""
+
     def refuse(fault: str) -> ValueError:
         return ValueError(f"Recipe key {key!r}: {fault}")
 

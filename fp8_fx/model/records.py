@@ -1,8 +1,9 @@
 """What happened to each layer and graph. Records hold no real tensors."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from traceback import FrameSummary
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from torch import fx, nn
 
 from fp8_fx.ops.usage import Usage
 from fp8_fx.tuning.cost import Prediction
+
+# What records hang on: a model, or a compiled function that runs several or none.
+Owner = Callable[..., Any]
 
 
 class Reason(NamedTuple):
@@ -58,8 +62,8 @@ class GraphBreak(NamedTuple):
     source: str
 
     @classmethod
-    def at(cls, reason: str, frame: Any) -> "GraphBreak":
-        return cls(reason, frame.filename, frame.lineno, frame.line)
+    def at(cls, reason: str, frame: FrameSummary) -> "GraphBreak":
+        return cls(reason, frame.filename, frame.lineno or 0, frame.line or "")
 
     @property
     def headline(self) -> str:
@@ -75,7 +79,7 @@ class Graph:
     replay: Callable[[], Iterator[tuple[str, fx.GraphModule]]] = field(repr=False)
     # In a report: for each set of weights that it has served, their layers by input position.
     layer_names: list[Mapping[int, str]] = field(default_factory=list, repr=False)
-    lapse: Reason | None = field(default=None, repr=False)  # Its code hit the recompile limit.
+    bypass: Reason | None = field(default=None, repr=False)  # Its code hit the recompile limit.
 
 
 @dataclass
@@ -84,17 +88,19 @@ class Records:
 
     layers: dict[str, Layer] = field(default_factory=dict)
     # Each graph's `layer_names`, by their items.
-    graphs: dict[Graph, dict[Any, Mapping[int, str]]] = field(default_factory=dict)
+    graphs: dict[Graph, dict[Hashable, Mapping[int, str]]] = field(default_factory=dict)
     graph_breaks: dict[GraphBreak, None] = field(default_factory=dict)
-    lapses: dict[Reason, None] = field(default_factory=dict)  # why some calls run without FP8
+    bypasses: dict[Reason, None] = field(default_factory=dict)  # why some calls run unquantized
 
 
 # By module or function, then by options. The options used last come last.
-records_by_owner: weakref.WeakKeyDictionary[Any, dict[str, Records]] = weakref.WeakKeyDictionary()
+records_by_owner: weakref.WeakKeyDictionary[Owner, dict[str, Records]] = weakref.WeakKeyDictionary()
 # The model that a compiled function was last seen to run.
-model_of_function: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+model_of_function: weakref.WeakKeyDictionary[Owner, weakref.ref[nn.Module]] = (
+    weakref.WeakKeyDictionary()
+)
 # For each module, how to drop the bindings of compiled graphs to its weights.
-unbinders: weakref.WeakKeyDictionary[Any, dict[Any, Callable[[], Any]]] = (
+unbinders: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Callable[[], None]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -108,8 +114,8 @@ def forget(model: nn.Module) -> None:
 
 
 def add(
-    owner: Any,
-    modules: Mapping[str, Any],
+    owner: Owner,
+    modules: Mapping[str, nn.Module],
     options: str,
     graph: Graph,
     layer_names: Mapping[int, str],
@@ -121,28 +127,30 @@ def add(
         owned_records.graph_breaks[graph.graph_break] = None
     for layer in layers:
         # A record lives on the layer's own module, and so follows it when it is moved or removed.
-        path, _, attribute = (
-            (layer.name, "", "") if layer.name in modules else layer.name.rpartition(".")
-        )
+        path, attribute = layer.name, ""
+        if path not in modules:
+            path, _, attribute = layer.name.rpartition(".")
         if path in modules:
             records_of(modules[path], options).layers[attribute] = layer
         if path not in modules or "" not in modules:
             owned_records.layers[layer.name] = layer
 
 
-def records_of(owner: Any, options: str) -> Records:
+def records_of(owner: Owner, options: str) -> Records:
     owned = records_by_owner.setdefault(owner, {})
     owned[options] = owned.pop(options, Records())
     return owned[options]
 
 
-def options_key(options: Any = None, mode: str | None = None, **_: Any) -> str:
+def options_key(
+    options: Mapping[str, object] | None = None, mode: str | None = None, **_: object
+) -> str:
     """Equal for the options under which Dynamo shares a graph. Only a recipe's order counts."""
 
-    def canonical(value: Any, ordered: bool = False) -> Any:
+    def canonical(value: object, ordered: bool = False) -> object:
         if not isinstance(value, Mapping):
             return value
-        items = [(key, canonical(each, key == "recipe")) for key, each in value.items()]
+        items = [(key, canonical(item, key == "recipe")) for key, item in value.items()]
         return items if ordered else sorted(items, key=repr)
 
     return repr((canonical(options or {}), mode))

@@ -27,7 +27,7 @@ def _project(inputs: list[Tensor], weight: Tensor, bias: Tensor | None) -> list[
     if inputs[0] is inputs[1] is inputs[2]:
         return list(F.linear(inputs[0], weight, bias).chunk(3, -1))
     biases = [None] * 3 if bias is None else bias.chunk(3)
-    return [F.linear(*each) for each in zip(inputs, weight.chunk(3), biases, strict=True)]
+    return list(map(F.linear, inputs, weight.chunk(3), biases))
 
 
 def _attend(
@@ -40,7 +40,7 @@ def _attend(
     average: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention over batch-first queries, keys and values."""
-    q, k, v = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in projected)
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
     weights = None
     if need_weights:
         scores = (q * int(q.shape[-1]) ** -0.5) @ k.transpose(-1, -2)
@@ -79,17 +79,17 @@ def multi_head_attention_forward(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    if add_zero_attn or any(each is not None for each in (bias_k, bias_v, static_k, static_v)):
+    if add_zero_attn or any(extra is not None for extra in (bias_k, bias_v, static_k, static_v)):
         raise Unsupported
     if use_separate_proj_weight:
         biases = [None] * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
+        assert q_proj_weight is not None and k_proj_weight is not None and v_proj_weight is not None
         separate = (q_proj_weight, k_proj_weight, v_proj_weight)
-        triples = zip((query, key, value), separate, biases, strict=True)
-        projected = [F.linear(*each) for each in triples]  # type: ignore[arg-type]
+        projected = list(map(F.linear, (query, key, value), separate, biases))
     else:
         projected = _project([query, key, value], in_proj_weight, in_proj_bias)
     batched = query.dim() == 3
-    projected = [each.transpose(0, 1) if batched else each.unsqueeze(0) for each in projected]
+    projected = [x.transpose(0, 1) if batched else x.unsqueeze(0) for x in projected]
 
     causal = is_causal and key_padding_mask is None and not need_weights
     mask = None

@@ -5,7 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import E4M3, FLOAT32, FLOATS, unit_scales
+from fp8_fx.formats.format import (
+    E4M3,
+    FLOAT32,
+    FLOATS,
+    Format,
+    Quantized,
+    next_power_of_two,
+    unit_scales,
+)
 from fp8_fx.formats.fp8 import ROWWISE
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.kernels.problem import Norm, Operands, Problem
@@ -66,7 +74,8 @@ def _linear(
     )
     setting = Setting(scheme, scale_ub, fast_accum, ue8m0, rotate)
     dtype = dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16)
-    experts, leading = int(codes[0].shape[0]) if codes[0].ndim == 3 else 0, x.shape[:-1]
+    experts = int(codes[0].shape[0]) if codes[0].ndim == 3 else 0
+    token_shape = x.shape[:-1]
     if experts and ends is None and owners is None:
         require(x.ndim == 3 and len(x) == experts, "x must have a matrix for each expert")
         ends = torch.arange(1, experts + 1, device=x.device) * x.shape[1]
@@ -88,86 +97,105 @@ def _linear(
         norm_bias=norm_bias,
     )
     require(norm in (None, "rms", "layer"), "unknown norm")
-    require(
-        not (norm and setting.has_tensor_scale) or input_scale is not None,
-        "a norm needs a static scale",
-    )
-    fused_norm = norm and Norm(
-        centered=norm == "layer",
-        eps=eps,
-        offset=norm_offset,
-        weight=None if norm_weight is None else norm_weight.dtype,
-        bias=None if norm_bias is None else norm_bias.dtype,
-        batched=norm_weight is not None and norm_weight.ndim > 1,
-    )
+    fused_norm = None
+    if norm:
+        has_dynamic_scale = setting.has_tensor_scale and input_scale is None
+        require(not has_dynamic_scale, "a norm needs a static scale")
+        fused_norm = Norm(
+            centered=norm == "layer",
+            eps=eps,
+            offset=norm_offset,
+            weight=_dtype_of(norm_weight),
+            bias=_dtype_of(norm_bias),
+            batched=norm_weight is not None and norm_weight.ndim > 1,
+        )
     operands = _with_input_scales(operands, setting, input_scale, dtype)
     x, format = operands.x, setting.weight_format
-    by_row = format.block_rows > 1 and any(
-        each.shape[-2] == weight.shape[-2] > 1
-        for each, weight in zip(operands.block_scales, codes, strict=False)
-    )
-    if by_row:
-        operands = operands.with_weights([each.by_row() for each in operands.weights(format)])
+    scales_by_row = _has_scales_by_row(operands, format)
+    if scales_by_row:  # One launch reads all its weights in the same way.
+        operands = operands.with_weights([weight.by_row() for weight in operands.weights(format)])
     problem = Problem(
         K=int(x.shape[-1]) * (1 if x.dtype in FLOATS else format.code.packing),
-        Ns=tuple(int(each.shape[-2]) for each in codes),
+        Ns=tuple(int(matrix.shape[-2]) for matrix in codes),
         input_dtype=x.dtype,
         dtype=dtype,
         setting=setting,
-        biases=tuple(None if bias is None else bias.dtype for bias in biases),
+        biases=tuple(map(_dtype_of, biases)),
         activation=activation,
         gated=gated,
-        residual=None if residual is None else residual.dtype,
-        scales_by_row=bool(by_row),
-        experts=experts and 1 << (experts - 1).bit_length(),
+        residual=_dtype_of(residual),
+        scales_by_row=scales_by_row,
+        experts=next_power_of_two(experts) if experts else 0,
         grouped=ends is not None,
-        norm=fused_norm or None,
+        norm=fused_norm,
     )
     validate(problem, operands, weights, kernel)
-    differentiable = [x, residual, *biases, *weights]
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in differentiable):
+    differentiable = [tensor for tensor in (x, residual, *biases, *weights) if tensor is not None]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in differentiable):
         require(not norm, "a fused norm has no gradient")
         outputs = run_with_gradient(problem, kernel, operands, weights)
     else:
         outputs = run(problem, kernel, operands)
-    return [y.view(*leading, y.shape[-1]) for y in outputs] if x.ndim <= len(leading) else outputs
+    if x.ndim <= len(token_shape):  # Its matrices for the experts were joined.
+        return [y.view(*token_shape, y.shape[-1]) for y in outputs]
+    return outputs
+
+
+def _dtype_of(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
+
+
+def _has_scales_by_row(operands: Operands, format: Format) -> bool:
+    """Whether some weight was cut or joined inside a block of rows."""
+    weights = zip(operands.codes, operands.block_scales, strict=False)
+    return format.block_rows > 1 and any(
+        block_scales.shape[-2] == codes.shape[-2] > 1 for codes, block_scales in weights
+    )
 
 
 def _with_input_scales(
-    operands: Operands, setting: Setting, static: Tensor | None, dtype: torch.dtype
+    operands: Operands, setting: Setting, static_scale: Tensor | None, dtype: torch.dtype
 ) -> Operands:
     """Fill in the scales that the caller left out, and dequantize codes of another format."""
-    x, own = operands.x, setting.weight_format
-    if x.dtype in (E4M3.dtype, own.code.dtype):
-        # Codes of the layer's own type are in its format. Others are plain e4m3.
-        given = replace(own, block_rows=1) if x.dtype == own.code.dtype else ROWWISE
-        scale, block_scales = operands.x_scale, operands.x_block_scales
-        if scale is None and static is not None:
-            scale = static * (own.largest / given.largest)
-        scale = unit_scales(x) if scale is None else scale.float().expand_as(unit_scales(x))
-        if given.block_size and block_scales is None:
-            require(given.code == E4M3, f"{given.code.name} input needs its block scales")
-            if given.block_scale == FLOAT32:
-                block_scales = unit_scales(x).expand(*x.shape[:-1], given.blocks_in(x.shape[-1]))
-            else:
-                given = ROWWISE
-        quantized = given.wrap(x, scale, block_scales)
-        if given == setting.input_format:
+    x, format = operands.x, setting.weight_format
+    if x.dtype in (E4M3.dtype, format.code.dtype):
+        quantized = _quantized_input(operands, format, static_scale)
+        if quantized.format == setting.input_format:
             return operands.with_input(quantized)
         x = quantized.dequantize().to(torch.float32 if setting.input_format else dtype)
     else:
         require(x.dtype != torch.uint8, "packed input needs its block scales and a four-bit layer")
-        unused = operands.x_scale is None and operands.x_block_scales is None
-        require(unused, "x_scale goes with a quantized input")
-    if not setting.has_tensor_scale:
-        static = None
-    elif static is None:
+        has_no_scales = operands.x_scale is None and operands.x_block_scales is None
+        require(has_no_scales, "x_scale goes with a quantized input")
+
+    tensor_scale = static_scale if setting.has_tensor_scale else None
+    if setting.has_tensor_scale and static_scale is None:
         values = x.detach()
         if operands.ends is not None:  # Rows past the last end may never have been written.
             rows = torch.arange(x.shape[0], device=x.device)[:, None]
             values = values.where(rows < operands.ends[-1], 0)
-        static = own.tensor_scale(values, setting.scale_ub)
-    return operands._replace(x=x, x_scale=static, x_block_scales=None)
+        tensor_scale = format.tensor_scale(values, setting.scale_ub)
+    return operands._replace(x=x, x_scale=tensor_scale, x_block_scales=None)
+
+
+def _quantized_input(
+    operands: Operands, layer_format: Format, static_scale: Tensor | None
+) -> Quantized:
+    """Codes of the layer's own type are in its format. Others are plain e4m3."""
+    codes, scale, block_scales = operands.x, operands.x_scale, operands.x_block_scales
+    is_own_type = codes.dtype == layer_format.code.dtype
+    format = replace(layer_format, block_rows=1) if is_own_type else ROWWISE
+    if scale is None and static_scale is not None:
+        scale = static_scale * (layer_format.largest / format.largest)
+    ones = unit_scales(codes)
+    scale = ones if scale is None else scale.float().expand_as(ones)
+    if format.block_size and block_scales is None:
+        require(format.code == E4M3, f"{format.code.name} input needs its block scales")
+        if format.block_scale == FLOAT32:
+            block_scales = ones.expand(*codes.shape[:-1], format.blocks_in(codes.shape[-1]))
+        else:
+            format = ROWWISE
+    return format.wrap(codes, scale, block_scales)
 
 
 def _quantize(x: Tensor, scale_ub: float | None = None) -> tuple[Tensor, Tensor]:

@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 import json
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8_fx.formats.format import ceil_div
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels.problem import ALIGNMENT, Norm, Operands, Problem, aligned, bucket
 from fp8_fx.ops.usage import usage_of
 from fp8_fx.tuning.probe import Size
 from fp8_fx.tuning.select import Choice, choose
+from fp8_fx.warning import warn
 
 library = torch.library.Library("fp8_fx", "DEF")
 # Each argument costs time on every call, so what only some schemes need comes last.
@@ -32,37 +34,47 @@ choices: dict[tuple[str, int, torch.device], Choice] = {}
 @functools.cache
 def describe(problem: Problem, kernel: str) -> str:
     """One string is far cheaper to dispatch and to look up than a dozen arguments."""
-    fields, defaults = (dataclasses.asdict(x) for x in (problem, Problem(K=0, Ns=())))
+    fields, defaults = dataclasses.asdict(problem), dataclasses.asdict(Problem(K=0, Ns=()))
     changed = {key: value for key, value in fields.items() if value != defaults[key] and key != "M"}
     return json.dumps([changed, kernel], default=str)
 
 
 @functools.cache
 def parse(call: str, M: int = 1) -> tuple[Problem, str]:
-    def restored(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(restored, value))
-        if isinstance(value, dict):
-            return (Setting if "scheme" in value else Norm)(
-                **{k: restored(x) for k, x in value.items()}
-            )
-        is_dtype = isinstance(value, str) and value.startswith("torch.")
-        return getattr(torch, value.removeprefix("torch.")) if is_dtype else value
-
+    """The problem and the kernel that `describe` was given."""
     fields, kernel = json.loads(call)
-    return Problem(M=M, **{key: restored(value) for key, value in fields.items()}), kernel
+    fields = _from_json(fields)
+    if "setting" in fields:
+        fields["setting"] = Setting(**fields["setting"])
+    if "norm" in fields:
+        fields["norm"] = Norm(**fields["norm"])
+    return Problem(M=M, **fields), kernel
+
+
+def _from_json(value: object) -> Any:
+    """Bring back the tuples and dtypes, which JSON lacks."""
+    if isinstance(value, list):
+        return tuple(map(_from_json, value))
+    if isinstance(value, dict):
+        return {key: _from_json(item) for key, item in value.items()}
+    if isinstance(value, str) and value.startswith("torch."):
+        return getattr(torch, value.removeprefix("torch."))
+    return value
 
 
 def run(problem: Problem, kernel: str, operands: Operands) -> list[Tensor]:
-    def dense(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [dense(each) for each in value] or None
-        return None if value is None else value.contiguous()
+    return torch.ops.fp8_fx.launch.default(describe(problem, kernel), *map(_contiguous, operands))
 
-    return torch.ops.fp8_fx.launch.default(describe(problem, kernel), *dense(operands))
+
+def _contiguous(operand: Tensor | Sequence[Tensor | None] | None) -> object:
+    """An empty list becomes None, which is cheaper to dispatch."""
+    if isinstance(operand, Tensor):
+        return operand.contiguous()
+    return [_contiguous(tensor) for tensor in operand] if operand else None
 
 
 def launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
+    """`call` is what `describe` gave, and the rest are the fields of `Operands`."""
     tokens = x.numel() // x.shape[-1]
     if not tokens:
         return _empty_outputs(call, x)
@@ -76,15 +88,16 @@ def launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
         if codes.data_ptr() % ALIGNMENT and x.is_cuda:
             operands = _with_aligned_codes(operands)
             break
-    share = tokens
+    tokens_per_weight = tokens
     if operands.ends is not None:
-        share = -(-tokens // len(operands.ends))
+        tokens_per_weight = ceil_div(tokens, len(operands.ends))
     elif operands.owners is not None:
-        share = 1
-    key = (call, bucket(share), device)
+        tokens_per_weight = 1
+    M = bucket(tokens_per_weight)
+    key = (call, M, device)
     choice = choices.get(key)
     if choice is None:
-        problem, kernel = parse(call, key[1])
+        problem, kernel = parse(call, M)
         size = Size(tokens, len(operands.codes[0]) if problem.experts else 0)
         choice = choose(problem, size, device, kernel)
         if choice.final:
@@ -96,17 +109,16 @@ def launch(call: str, x: Tensor, *arguments: Any) -> list[Tensor]:
 
 
 def _with_aligned_codes(operands: Operands) -> Operands:
-    warnings.warn(
+    warn(
         f"fp8_fx: a weight's codes do not start at a multiple of {ALIGNMENT} bytes, so each call "
-        "copies them. Give the weight memory of its own, for example with `weight.clone()`.",
-        stacklevel=2,
+        "copies them. Give the weight memory of its own, for example with `weight.clone()`."
     )
     return operands._replace(codes=[aligned(codes) for codes in operands.codes])
 
 
-def _empty_outputs(call: str, x: Tensor, *_: Any) -> list[Tensor]:
+def _empty_outputs(call: str, x: Tensor, *_: object) -> list[Tensor]:
     problem, _kernel = parse(call)
-    return [x.new_empty((*x.shape[:-1], n), dtype=problem.dtype) for n in problem.output_Ns]
+    return [x.new_empty((*x.shape[:-1], N), dtype=problem.dtype) for N in problem.output_Ns]
 
 
 library.impl("launch", launch, "CompositeExplicitAutograd")

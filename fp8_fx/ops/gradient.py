@@ -1,7 +1,7 @@
 """The straight-through gradient: that of the unquantized linear."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,16 @@ from torch import Tensor
 from fp8_fx.kernels import reference
 from fp8_fx.kernels.problem import Operands, Problem
 from fp8_fx.ops.dispatch import run
+
+
+class _Launched(NamedTuple):
+    """An output that is computed already, and what its gradient may need."""
+
+    y: Tensor
+    problem: Problem
+    operands: Operands
+    # The weight's codes and scales as they came, perhaps as bytes, until backward needs them.
+    stored_weight: list[Tensor]
 
 
 def run_with_gradient(
@@ -25,17 +35,15 @@ def run_with_gradient(
         return [y.to(problem.dtype) for y in outputs]
     with torch.no_grad():
         outputs = run(problem, kernel, operands)
-    # Codes stay as they came, perhaps as bytes, until a backward pass needs them.
-    stored = zip(
-        operands.codes, operands.scales, *filter(None, [operands.block_scales]), strict=True
-    )
-    parts = zip(outputs, stored, operands.biases, weights, strict=True)
-    return [
-        _StraightThrough.apply(
-            (y, problem, operands, quantized), operands.x, weight, bias, operands.residual
-        )
-        for y, quantized, bias, weight in parts
-    ]
+    tracked = []
+    for index, y in enumerate(outputs):
+        stored_weight = [operands.codes[index], operands.scales[index]]
+        if operands.block_scales:
+            stored_weight.append(operands.block_scales[index])
+        launched = _Launched(y, problem, operands, stored_weight)
+        inputs = (operands.x, weights[index], operands.biases[index], operands.residual)
+        tracked.append(_StraightThrough.apply(launched, *inputs))
+    return tracked
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -44,21 +52,22 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        launch: tuple[Tensor, Problem, Operands, tuple[Tensor, ...]],
+        launched: _Launched,
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
     ) -> Tensor:
         # As an argument of its own, the output would come back as a view that refuses writes.
-        y, problem, operands, quantized = launch
+        y, problem, operands, quantized = launched
         _, needs_x, needs_weight, _, _ = ctx.needs_input_grad
         ctx.shapes = x.shape, None if residual is None else residual.shape
-        ctx.format, ctx.experts = problem.format, len(quantized[0]) if problem.experts else 0
+        ctx.format = problem.format
+        ctx.experts = len(quantized[0]) if problem.experts else 0
         if needs_weight and problem.prequantized:
             x = operands.quantized_input(problem.setting).dequantize()
-        # The FP8 copy of an ordinary weight may be requantized before backward, so it is not saved.
-        stored = quantized if needs_x and weight is None else ()
+        # An ordinary weight's copy may be requantized before backward, so it is not saved.
+        stored = quantized if needs_x and weight is None else []
         ctx.save_for_backward(
             x.reshape(-1, problem.K).to(y.dtype) if needs_weight else None,
             weight if needs_x else None,
@@ -75,11 +84,14 @@ class _StraightThrough(torch.autograd.Function):
             return (None,) * 5
         _, needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad
         x, weight, ends, owners, *stored = ctx.saved_tensors
-        (x_shape, residual_shape), experts = ctx.shapes, ctx.experts
+        x_shape, residual_shape = ctx.shapes
+        experts = ctx.experts
         grad = grad.reshape(-1, grad.shape[-1])
         grad_x = grad_weight = None
         if needs_x:
-            weight = (ctx.format.wrap(*stored).dequantize() if stored else weight).to(grad.dtype)
+            if stored:
+                weight = ctx.format.wrap(*stored).dequantize()
+            weight = weight.to(grad.dtype)
             grad_x = _through_experts(grad, weight, ends, owners) if experts else grad @ weight
             grad_x = grad_x.view(x_shape)
         if needs_weight:

@@ -1,7 +1,5 @@
 """`add_rms_norm`: what follows a row-parallel layer's all-reduce. It has no gradient."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -26,8 +24,8 @@ def _empty_outputs(
     residual_dtype: torch.dtype,
     kernel: str,
 ) -> tuple[Tensor, Tensor]:
-    vectors = [each.shape for each in (bias, weight) if each is not None]
-    if residual.shape != y.shape or any(shape != y.shape[-1:] for shape in vectors):
+    vectors = [vector for vector in (bias, weight) if vector is not None]
+    if residual.shape != y.shape or any(vector.shape != y.shape[-1:] for vector in vectors):
         raise ValueError("fp8_fx.add_rms_norm: the shapes must be [..., N] and [N]")
     return y.new_empty(y.shape, dtype=dtype), y.new_empty(y.shape, dtype=residual_dtype)
 
@@ -42,15 +40,17 @@ def _add_rms_norm(
     residual_dtype: torch.dtype,
     kernel: str,
 ) -> tuple[Tensor, Tensor]:
-    tensors: Any = [t if t is None else t.contiguous() for t in (y, bias, residual, weight)]
-    outputs = _empty_outputs(*tensors, eps, dtype, residual_dtype, kernel)  # type: ignore[call-arg]
+    y, residual = y.contiguous(), residual.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    weight = None if weight is None else weight.contiguous()
+    normed, total = _empty_outputs(y, bias, residual, weight, eps, dtype, residual_dtype, kernel)
     if not y.numel() or kernel_on(y.device, kernel) in ("reference", "cpu"):
-        return reference.add_rms_norm(*tensors, eps, dtype, residual_dtype)  # type: ignore[call-arg]
-    from fp8_fx.kernels import norm
+        return reference.add_rms_norm(y, bias, residual, weight, eps, dtype, residual_dtype)
+    from fp8_fx.kernels.launch.norm import NormTensors, launch_norm
 
     with torch.cuda.device_of(y):
-        norm.launch([*tensors, *outputs], eps)
-    return outputs
+        launch_norm(NormTensors(y, bias, residual, weight, normed, total), eps)
+    return normed, total
 
 
 library.impl("add_rms_norm", _add_rms_norm, "CompositeExplicitAutograd")

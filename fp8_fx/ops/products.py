@@ -33,7 +33,11 @@ def product_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Pro
     """`name` is one of `FORMS`."""
     form = FORMS[name]
     given = dict(zip(form, args, strict=False)) | dict(kwargs)
-    extras = [*args[len(form) :], *(each for key, each in kwargs.items() if key not in form)]
-    plain = all(each is None or (isinstance(each, int | float) and each == 1) for each in extras)
+    extras = [*args[len(form) :], *(value for key, value in kwargs.items() if key not in form)]
+    plain = all(map(_is_neutral, extras))
     parts = {part: given.get(keyword) for keyword, part in form.items()}
     return Product(**parts, flipped=name != "linear", plain=plain)
+
+
+def _is_neutral(argument: object) -> bool:
+    return argument is None or (isinstance(argument, int | float) and argument == 1)

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 class Usage:
     # The description of each call that has been launched, with the name of its kernel.
     launches: dict[tuple[str, str], None] = field(default_factory=dict)
-    dequantized: bool = False  # A product in a form that the FP8 op does not take has read it.
+    dequantized: bool = False  # A product in a form that our op does not take has read it.
     # Changes to its static input scale. Layers with equal ones share a launch, so graphs care.
     rescalings: int = 0
 

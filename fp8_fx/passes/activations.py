@@ -15,9 +15,10 @@ _LONGEST_FORMULA = 12
 def fuse_activations(graph: fx.Graph) -> None:
     for call in filter(calls.is_bare, calls.calls(graph)):
         links = calls.chain(call)
-        found = links and not nodes.needs_grad(links[-1]) and _activation_of(links)
-        if found and effects.can_move(call, found[1][-1]):
-            activation, steps = found
+        if not links or nodes.needs_grad(links[-1]) or not (found := _activation_of(links)):
+            continue
+        activation, steps = found
+        if effects.can_move(call, steps[-1]):
             # The formula needs no other input, so the call stays where it is.
             steps[-1].replace_all_uses_with(links[-1])
             for node in reversed(steps):

@@ -26,7 +26,7 @@ def _additions(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[fx.Node], fx.Nod
 
 def fuse_biases(graph: fx.Graph) -> None:
     for call, links, add, bias in _additions(graph):
-        if call.meta[calls.NOTE][0].experts:
+        if calls.experts_of(call):
             continue
         value = example(bias)
         width = example(add).shape[-1]
@@ -47,7 +47,7 @@ def _fuse_expert_biases(graph: fx.Graph) -> None:
         if not (call.kwargs.keys() & {"ends", "owners"} and picks_rows(picked)):
             continue
         table, owners = picked.all_input_nodes
-        shape = (call.meta[calls.NOTE][0].experts, example(add).shape[-1])
+        shape = (calls.experts_of(call), example(add).shape[-1])
         if (
             calls.arguments(call).biases == [None]
             and call.kwargs.get("owners", owners) is owners

@@ -21,15 +21,17 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self, anchor: fx.Node) -> None:
         self.anchor = anchor
-        self.nodes = {id(nodes.example(each)): each for each in anchor.all_input_nodes}
+        self.nodes = {id(nodes.example(node)): node for node in anchor.all_input_nodes}
         self.added: list[fx.Node] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         parts = tree_leaves(result)
-        if not any(isinstance(each, Tensor) for each in parts) or id(result) in self.nodes:
+        if not any(isinstance(part, Tensor) for part in parts) or id(result) in self.nodes:
             return result
-        args, kwargs = tree_map_only(Tensor, lambda t: self.nodes[id(t)], (args, kwargs or {}))
+        args, kwargs = tree_map_only(
+            Tensor, lambda value: self.nodes[id(value)], (args, kwargs or {})
+        )
         is_method = getattr(Tensor, func.__name__, None) is func
         target = func.__name__ if is_method else func
         node = self._keep(nodes.insert(self.anchor, target, *args, value=result, **kwargs))
@@ -66,7 +68,9 @@ def _fixed_example(node: fx.Node) -> Any:
 
 
 def _spell_out(node: fx.Node, recorder: _Recorder) -> None:
-    inputs = [v for v in map(nodes.example, node.all_input_nodes) if isinstance(v, Tensor)]
+    inputs = [
+        value for value in map(nodes.example, node.all_input_nodes) if isinstance(value, Tensor)
+    ]
     expected = nodes.example(node)
     single = isinstance(expected, Tensor)
     unpacked = single or all(user.target is operator.getitem for user in node.users)
@@ -74,7 +78,7 @@ def _spell_out(node: fx.Node, recorder: _Recorder) -> None:
         raise Unsupported
     first = expected if single else expected[0]
     # The graph may have switched autocast or autograd by the time it gets here.
-    casts = any(each.dtype != first.dtype for each in inputs if each.is_floating_point())
+    casts = any(x.dtype != first.dtype for x in inputs if x.is_floating_point())
     casts = casts and first.dtype.itemsize == 2
     args, kwargs = fx.map_arg((node.args, node.kwargs), _fixed_example)
     with (

@@ -1,4 +1,4 @@
-"""Calls of the FP8 op in a graph, and the steps that fusions share."""
+"""Calls of `fp8_fx.linear` in a graph, and the steps that fusions share."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,7 +8,9 @@ from torch import fx
 
 from fp8_fx import ops
 from fp8_fx.compat.graphs import fake_mode_of, is_plain
+from fp8_fx.compat.tensors import tree_leaves
 from fp8_fx.formats.format import FLOATS
+from fp8_fx.formats.schemes import Setting
 from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
 
@@ -47,9 +49,18 @@ def calls(graph: fx.Graph) -> list[fx.Node]:
     return [call for call in found if NOTE in call.meta]
 
 
+def experts_of(call: fx.Node) -> int:
+    """Zero for a call whose weights are single matrices."""
+    return call.meta[NOTE][0].experts
+
+
+def scheme_of(call: fx.Node) -> str:
+    return str(call.kwargs.get("scheme", Setting().scheme))
+
+
 def note(call: fx.Node, *fusions: str) -> None:
-    for each in call.meta[NOTE]:
-        each.fused += fusions
+    for weight_note in call.meta[NOTE]:
+        weight_note.fused += fusions
 
 
 def is_bare(call: fx.Node) -> bool:
@@ -64,7 +75,10 @@ def chain(call: fx.Node) -> list[fx.Node]:
 
 def regroupings(start: fx.Node) -> list[fx.Node]:
     links = [start]
-    while len(links[-1].users) == 1 and _regroups(user := next(iter(links[-1].users)), links[-1]):
+    while len(links[-1].users) == 1:
+        (user,) = links[-1].users
+        if not _regroups(user, links[-1]):
+            break
         links.append(user)
     return links
 
@@ -100,8 +114,8 @@ def addend(links: list[fx.Node], add: fx.Node | None) -> fx.Node | None:
         return None
     if len(add.args) != 2 or any(pair != ("alpha", 1) for pair in add.kwargs.items()):
         return None
-    other: Any = add.args[1] if add.args[0] is links[-1] else add.args[0]
-    if other is links[-1] or other in effects.written(add):
+    other = add.args[1] if add.args[0] is links[-1] else add.args[0]
+    if not isinstance(other, fx.Node) or other is links[-1] or other in effects.written(add):
         return None
     if not (is_plain(example(other)) and is_plain(example(add))):
         return None
@@ -130,19 +144,22 @@ def absorb(call: fx.Node, links: list[fx.Node], consumer: fx.Node) -> None:
 
 def join_weights(call: fx.Node, other: fx.Node) -> None:
     """Append the weights of `other` to those of `call`."""
-    lists: Any = zip(arguments(call)[1:], arguments(other)[1:], strict=True)
-    call.args = (arguments(call).x, *([*ours, *theirs] for ours, theirs in lists))
+    ours, theirs = arguments(call), arguments(other)
+    update(
+        call,
+        codes=[*ours.codes, *theirs.codes],
+        scales=[*ours.scales, *theirs.scales],
+        biases=[*ours.biases, *theirs.biases],
+        weights=[*ours.weights, *theirs.weights],
+    )
     if "block_scales" in call.kwargs:
-        both: Any = [each.kwargs["block_scales"] for each in (call, other)]
-        call.update_kwarg("block_scales", [*both[0], *both[1]])
+        both = tree_leaves([call.kwargs["block_scales"], other.kwargs["block_scales"]])
+        call.update_kwarg("block_scales", both)
     call.meta[NOTE] = [*call.meta[NOTE], *other.meta[NOTE]]
 
 
-def settings(call: fx.Node) -> tuple[Any, ...]:
+def settings(call: fx.Node) -> tuple[object, ...]:
     """Equal for calls that one launch can serve."""
-    shared = {k: v for k, v in call.kwargs.items() if k not in ("activation", "block_scales")}
-    return (
-        arguments(call).x,
-        call.meta[NOTE][0].experts,
-        *sorted(shared.items(), key=lambda item: item[0]),
-    )
+    keywords = sorted(call.kwargs.keys() - {"activation", "block_scales"})
+    shared = [(keyword, call.kwargs[keyword]) for keyword in keywords]
+    return arguments(call).x, experts_of(call), *shared

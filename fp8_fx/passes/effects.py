@@ -5,7 +5,7 @@ here. Any other call may write to all of its inputs, and no pass moves work acro
 """
 
 import inspect
-from typing import Any
+from collections.abc import Collection
 
 from torch import fx
 
@@ -47,10 +47,11 @@ def can_repeat(lookup: fx.Node, later: fx.Node) -> bool:
         return False
     # Inputs that were apart when the graph was traced may share memory in another call.
     kept = [lookup, *lookup.all_input_nodes, *lookup.graph.find_nodes(op="placeholder")]
-    return all(
-        is_plain(example(target)) and all(storage_of(target) is not storage_of(x) for x in kept)
-        for target in targets
-    )
+    for target in targets:
+        overlaps = any(storage_of(target) is storage_of(node) for node in kept)
+        if overlaps or not is_plain(example(target)):
+            return False
+    return True
 
 
 def _written_between(one: fx.Node, other: fx.Node) -> list[fx.Node] | None:
@@ -84,7 +85,7 @@ def _targets(node: fx.Node) -> list[fx.Node] | None:
     if inspect.isfunction(node.target):
         arguments |= zip(inspect.signature(node.target).parameters, node.args, strict=False)
 
-    places: Any = set() if name in _READ_ONLY else written_arguments(name)
+    places: Collection[int | str] | None = () if name in _READ_ONLY else written_arguments(name)
     # Only the Python wrappers know these two flags. `max_norm` rescales an embedding's rows.
     if name in _AUGMENTED or arguments.get("inplace"):
         places = {0}
@@ -95,4 +96,4 @@ def _targets(node: fx.Node) -> list[fx.Node] | None:
     if any(place >= len(node.args) for place in positions):  # It was passed by keyword.
         return None
     targets = tree_leaves([keywords, [node.args[place] for place in positions]])
-    return [each for each in targets if isinstance(each, fx.Node)]
+    return [target for target in targets if isinstance(target, fx.Node)]

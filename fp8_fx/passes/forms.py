@@ -1,7 +1,6 @@
 """Which products in a graph have the form of a linear or of experts, and why others do not."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,12 +16,15 @@ _AS_GROUPED = (
 )
 
 
+# For each value that depends on no activation, the weights that it comes from.
+Origins = Mapping[fx.Node, tuple[fx.Node, ...]]
+
+
 def product_at(node: fx.Node) -> Product:
     return product_of(name_of(node), node.args, node.kwargs)
 
 
-def read_product(node: fx.Node, origins: Mapping[fx.Node, Any]) -> Product | Reason:
-    """`origins` has the weights behind each value that depends on no activation."""
+def read_product(node: fx.Node, origins: Origins) -> Product | Reason:
     name = name_of(node)
     product = product_at(node)
     if not product.plain:
@@ -35,11 +37,12 @@ def read_product(node: fx.Node, origins: Mapping[fx.Node, Any]) -> Product | Rea
     if name != "linear" and origins.get(product.x):
         return Reason("the product is of two weights", "Compute it once, outside the model.")
 
-    x, operand, sources = example(product.x), product.operand, origins.get(product.operand)
+    x, operand, sources = example(product.x), product.operand, origins.get(product.operand, ())
     if not sources and getattr(example(operand), "ndim", 2) == 2:
         why = "the weight is an input or an activation, not a parameter or buffer"
         return Reason(why, "Register it as a parameter or a buffer.")
-    dimensions = [example(each).ndim for each in (operand, *(sources or ())[:1])]
+    # Of the operand, and of the weight that it comes from.
+    dimensions = [example(value).ndim for value in (operand, *sources[:1])]
     if dimensions == [2, 2] and "grouped" not in name:
         return product
     if dimensions == [3, 3] and product.ends is not None and x.ndim == 2:
@@ -57,8 +60,9 @@ def read_product(node: fx.Node, origins: Mapping[fx.Node, Any]) -> Product | Rea
 def picks_rows(node: fx.Node) -> bool:
     """Whether a node is `table[numbers]`."""
     numbers = example(node.args[1]) if name_of(node) == "getitem" else None
-    is_vector = isinstance(numbers, Tensor) and numbers.ndim == 1
-    return is_vector and numbers.dtype in (torch.int32, torch.int64)  # type: ignore[union-attr]
+    if not isinstance(numbers, Tensor):
+        return False
+    return numbers.ndim == 1 and numbers.dtype in (torch.int32, torch.int64)
 
 
 def _picks_experts(node: fx.Node) -> bool:

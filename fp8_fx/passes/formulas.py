@@ -7,7 +7,6 @@ terms. Sampling would not do: two functions can agree at every point tried and d
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import sympy
 from torch import fx
@@ -31,7 +30,7 @@ def _gelu(input: sympy.Expr, approximate: str = "none") -> sympy.Expr:
     return input * (1 + sympy.erf(input / math.sqrt(2))) / 2
 
 
-def _divide(input: sympy.Expr, other: Any) -> sympy.Expr | None:
+def _divide(input: sympy.Expr, other: object) -> sympy.Expr | None:
     """Only by a constant: sympy would cancel `y / y`, which is NaN at zero."""
     return input / other if isinstance(other, int | float) and other else None
 
@@ -65,7 +64,7 @@ _ACTIVATIONS = {
 def formula_of(node: fx.Node, known: Mapping[fx.Node, sympy.Expr]) -> sympy.Expr | None:
     """What a node computes from the nodes in `known`, if it is a short formula of them alone."""
     operation = _OPERATIONS.get(name_of(node))
-    if operation is None or not all(each in known for each in node.all_input_nodes):
+    if operation is None or not all(source in known for source in node.all_input_nodes):
         return None
     if not node.kwargs.keys() <= inspect.signature(operation).parameters.keys():
         return None
@@ -77,7 +76,10 @@ def formula_of(node: fx.Node, known: Mapping[fx.Node, sympy.Expr]) -> sympy.Expr
 
 
 def activation_like(formula: sympy.Expr) -> str | None:
-    return next((name for name, each in _ACTIVATIONS.items() if _alike(formula, each)), None)
+    for name, activation in _ACTIVATIONS.items():
+        if _alike(formula, activation):
+            return name
+    return None
 
 
 def _alike(one: sympy.Expr, other: sympy.Expr) -> bool:

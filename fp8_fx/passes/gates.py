@@ -16,23 +16,28 @@ def fuse_gates(graph: fx.Graph) -> None:
         product = calls.sole_consumer(links)
         if product is None or nodes.name_of(product) not in ("mul", "imul", "mul_"):
             continue
-        others = [each for each in product.all_input_nodes if each is not links[-1]]
-        up = others[0].all_input_nodes[0] if others and others[0].all_input_nodes else None
+        others = [factor for factor in product.all_input_nodes if factor is not links[-1]]
+        if len(links) > 1 or not others or product.kwargs or nodes.needs_grad(product):
+            continue
+        up_output = others[0]
+        up = _bare_call_behind(up_output)
         if (
             up is not None
-            and calls.NOTE in up.meta
-            and calls.is_bare(up)
-            and not product.kwargs
-            and len(links) == 1
-            and list(others[0].users) == [product]
+            and list(up_output.users) == [product]
             and calls.settings(up) == calls.settings(gate)
-            and nodes.same_sizes(example(others[0]).shape, example(links[0]).shape)
-            and not nodes.needs_grad(product)
+            and nodes.same_sizes(example(up_output).shape, example(links[0]).shape)
             and effects.can_move(min(gate, up), product)
         ):
             calls.absorb(gate, links, product)
             calls.join_weights(gate, up)
             gate.update_kwarg("gated", True)
             calls.note(gate, "gate")
-            graph.erase_node(others[0])
+            graph.erase_node(up_output)
             graph.erase_node(up)
+
+
+def _bare_call_behind(output: fx.Node) -> fx.Node | None:
+    if not output.all_input_nodes:
+        return None
+    call = output.all_input_nodes[0]
+    return call if calls.NOTE in call.meta and calls.is_bare(call) else None

@@ -1,4 +1,4 @@
-"""Replace matched products with the FP8 op.
+"""Replace matched products with `fp8_fx.linear`.
 
 y = linear(x, w, b)              ->   y = fp8_fx.linear(x, [w_codes], [w_scale], [b], [None])[0]
 y = grouped_mm(x, w, offs=o)     ->   y = fp8_fx.linear(x, [w_codes], ..., ends=o)[0]
@@ -75,17 +75,20 @@ def replace_linears(
     for match in matches:
         position, node = positions[match.source], match.node
         setting, input_scale = plans[position]
-        product = Product._make(replaced.get(each, each) for each in match.product)  # type: ignore[arg-type]
-        codes, scale = (input_for(Slot(position, match.window, f)) for f in ("codes", "scale"))
+        product = Product._make(replaced.get(part, part) for part in match.product)  # type: ignore[arg-type]
+        codes = input_for(Slot(position, match.window, "codes"))
+        scale = input_for(Slot(position, match.window, "scale"))
         keywords = _keywords(match, setting, kernel)
         if setting.weight_format.block_size:
             keywords["block_scales"] = [block_scales_for(match, setting.weight_format.block_rows)]
         if input_scale is not None:
             keywords["input_scale"] = input_for(Slot(input_scale, None, "input_scale"))
 
-        x, value, single = product.x, example(node), 1 if product.flipped else 2
+        x, value = product.x, example(node)
+        unit_dimension = 1 if product.flipped else 2
         if product.owners is not None:  # Each token is a matrix of one row or one column.
-            x, value = nodes.insert_method(node, x, "squeeze", single), value.squeeze(single)
+            x = nodes.insert_method(node, x, "squeeze", unit_dimension)
+            value = value.squeeze(unit_dimension)
         call = nodes.insert(
             node,
             ops.linear,
@@ -102,12 +105,12 @@ def replace_linears(
         call.meta[NOTE] = [Note(position, ["bias"] if product.bias else [], experts)]
         result = nodes.insert_item(node, call, 0)
         if product.owners is not None:
-            result = nodes.insert_method(node, result, "unsqueeze", single)
+            result = nodes.insert_method(node, result, "unsqueeze", unit_dimension)
         leftovers = node.all_input_nodes
         replaced[node] = result
         nodes.replace(node, result)
-        for each in leftovers:
-            nodes.drop_unused(each)
+        for leftover in leftovers:
+            nodes.drop_unused(leftover)
     _cancel_squeezes(list(replaced.values()))
     return list(added)
 

@@ -1,7 +1,8 @@
 """Find every product with a weight, and say of each whether it can be rewritten or why not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +16,7 @@ from fp8_fx.model.records import Reason
 from fp8_fx.ops.attention import SPELLED_OUT
 from fp8_fx.ops.products import FORMS, Product
 from fp8_fx.passes import effects, nodes
-from fp8_fx.passes.forms import AS_LINEAR, product_at, read_product
+from fp8_fx.passes.forms import AS_LINEAR, Origins, product_at, read_product
 from fp8_fx.passes.nodes import example, name_of
 from fp8_fx.weights.packing import Window, find_window, oriented
 from fp8_fx.weights.tensor import FP8Weight
@@ -45,13 +46,15 @@ class Refusal(NamedTuple):
 class Survey:
     matches: list[Match] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
-    written: set[Any] = field(default_factory=set)  # storages
+    written: set[object] = field(default_factory=set)  # storages
 
 
 def survey(module: fx.GraphModule) -> Survey:
     found = Survey()
     graph = module.graph
-    found.written = {nodes.storage_of(x) for node in graph.nodes for x in effects.written(node)}
+    found.written = {
+        nodes.storage_of(target) for node in graph.nodes for target in effects.written(node)
+    }
     origins = _origins(graph)
     for node in graph.nodes:
         name = name_of(node)
@@ -61,8 +64,9 @@ def survey(module: fx.GraphModule) -> Survey:
             if isinstance(outcome, Match):
                 found.matches.append(outcome)
                 continue
-            operands = list(product_at(node)[:2])
-            operands = operands[1:] if origins.get(operands[1]) else operands
+            product = product_at(node)
+            is_weight_first = not origins.get(product.operand)
+            operands = [product.x, product.operand] if is_weight_first else [product.operand]
         elif name in _OTHER_PRODUCTS:
             outcome = Reason(f"it is used by `{name}`, in a form that is not rewritten", AS_LINEAR)
         elif is_higher_order(node.target):
@@ -73,10 +77,12 @@ def survey(module: fx.GraphModule) -> Survey:
             outcome = Reason(f"it is passed to the custom op `{name}`", AS_LINEAR)
         else:
             continue
-        sources: list[Any] = [source for each in operands for source in origins.get(each, ())]
+        sources = dict.fromkeys(
+            source for operand in operands for source in origins.get(operand, ())
+        )
+        found.refusals += [Refusal(node, source, outcome) for source in sources]
         if name == "linear" and not sources:
-            sources = [None]
-        found.refusals += [Refusal(node, source, outcome) for source in dict.fromkeys(sources)]
+            found.refusals.append(Refusal(node, None, outcome))
     return found
 
 
@@ -90,8 +96,7 @@ def is_weight(node: fx.Node) -> bool:
     return is_static(node) and value.ndim == 2
 
 
-def _origins(graph: fx.Graph) -> dict[fx.Node, tuple[fx.Node, ...]]:
-    """For each value that depends on no activation, the weights that it comes from."""
+def _origins(graph: fx.Graph) -> Origins:
     origins: dict[fx.Node, tuple[fx.Node, ...]] = {}
     for node in graph.nodes:
         if node.op == "placeholder":
@@ -99,12 +104,12 @@ def _origins(graph: fx.Graph) -> dict[fx.Node, tuple[fx.Node, ...]]:
                 origins[node] = (node,)
             elif is_static(node) or not isinstance(example(node), Tensor):
                 origins[node] = ()
-        elif not any(isinstance(v, Tensor) for v in tree_leaves(example(node))):
+        elif not any(isinstance(value, Tensor) for value in tree_leaves(example(node))):
             origins[node] = ()
         elif _passes_on(node) and node.args[0] in origins:
             origins[node] = origins[node.args[0]]
-        elif all(each in origins for each in node.all_input_nodes):
-            sources = (source for each in node.all_input_nodes for source in origins[each])
+        elif all(operand in origins for operand in node.all_input_nodes):
+            sources = (source for operand in node.all_input_nodes for source in origins[operand])
             origins[node] = () if name_of(node) == "linear" else tuple(dict.fromkeys(sources))
     return origins
 
@@ -116,32 +121,33 @@ def _passes_on(node: fx.Node) -> bool:
     return stacked or name in ("to", "type_as")
 
 
-def _match(node: fx.Node, origins: dict[fx.Node, Any], written: set[Any]) -> Match | Reason:
+def _match(node: fx.Node, origins: Origins, written: set[object]) -> Match | Reason:
     product = read_product(node, origins)
     if isinstance(product, Reason):
         return product
-    x, operand, flipped, bias, _, owners, _ = product
+    x, operand, bias, owners = product.x, product.operand, product.bias, product.owners
     source = origins[operand][0]
     weight = local(example(source))
-    values = [example(each) for each in (x, bias, node) if each is not None]
+    values = [example(part) for part in (x, bias, node) if part is not None]
     if not all(map(is_plain, values)) or not (is_plain(weight) or isinstance(weight, FP8Weight)):
         why = "an operand is sparse, nested, vmapped, oddly sharded or of a tensor subclass"
         return Reason(why, "Use ordinary dense tensors.")
     takes_codes = isinstance(weight, FP8Weight) and example(x).dtype == E4M3.dtype
-    for value in (weight, *values[takes_codes:]):
+    must_be_floats = values[1:] if takes_codes else values
+    for value in (weight, *must_be_floats):
         if value.dtype not in FLOATS:
             return Reason(f"it works in {value.dtype}", "Use bfloat16, float16 or float32.")
     if weight.device.type not in ("cpu", "cuda"):
         return Reason(f"the weight is on {weight.device}", "Load it on a CPU or a GPU.")
-    window = _window(operand, source, flipped)
+    window = _window(operand, source, product.flipped)
     if isinstance(window, Reason):
         return window
     if nodes.storage_of(source) in written:
         return Reason("the graph may write to this weight", "Update it outside the compiled code.")
     if bias is not None and not nodes.same_sizes(example(bias).shape, [window.stop - window.start]):
         return Reason("the addend is not a bias vector", "Add it after the product.")
-    picked = [each for each in node.all_input_nodes if each is not x]
-    if owners is not None and any(nodes.storage_of(each) in written for each in (owners, *picked)):
+    picked = [part for part in node.all_input_nodes if part is not x]
+    if owners is not None and any(nodes.storage_of(part) in written for part in (owners, *picked)):
         why = "the graph writes to the picked experts or to their numbers"
         return Reason(why, "Use them as they are.")
     return Match(node, product, source, window)
@@ -159,13 +165,18 @@ def _window(operand: fx.Node, source: fx.Node, flipped: bool) -> Window | Reason
         return Reason("the weight's shape is dynamic", "Keep it static.")
     if not view.numel():
         return Reason("the weight is empty", "Nothing is needed.")
-    stored, steps, shape, stride = (
-        [int(each) for each in sizes]
-        for sizes in (weight.shape, weight.stride(), view.shape, view.stride())
+    window = find_window(
+        stored_shape=_integers(weight.shape),
+        stored_stride=_integers(weight.stride()),
+        offset=int(offset),
+        shape=oriented(_integers(view.shape), flipped),
+        stride=oriented(_integers(view.stride()), flipped),
     )
-    shape, stride = oriented(shape, flipped), oriented(stride, flipped)  # type: ignore[assignment]
-    window = find_window(stored, steps, int(offset), shape, stride)
     if window is None or (isinstance(weight, FP8Weight) and window.transposed != weight.transposed):
         why = "only part of each output channel is used, or in another order"
         return Reason(why, "Give that part a parameter of its own.")
     return window
+
+
+def _integers(sizes: Sequence[int | torch.SymInt]) -> list[int]:
+    return [int(size) for size in sizes]

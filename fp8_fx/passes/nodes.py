@@ -1,9 +1,9 @@
 """Reading and editing the nodes of a Dynamo graph."""
 
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -12,7 +12,7 @@ from fp8_fx.compat.sharding import local
 from fp8_fx.compat.tensors import operator_name, tree_leaves
 
 
-def example(node: Any) -> Any:
+def example(node: object) -> Any:
     """The fake value that Dynamo computed for a node."""
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
@@ -36,14 +36,14 @@ def argument(node: fx.Node, position: int, keyword: str, default: Any = None) ->
     return node.args[position] if position < len(node.args) else node.kwargs.get(keyword, default)
 
 
-def storage_of(node: fx.Node) -> Any:
+def storage_of(node: fx.Node) -> object:
     """Equal for nodes whose values share memory."""
     value = local(example(node))
     wrapper = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
     return value.untyped_storage() if wrapper or is_plain(value) else node
 
 
-def same_sizes(first: Any, second: Any) -> bool:
+def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
     """Equality that adds no guard on a dynamic size."""
     return len(first) == len(second) and all(
         statically_known_true(a == b) for a, b in zip(first, second, strict=True)
@@ -57,7 +57,9 @@ def same_layout(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def insert(before: fx.Node, target: Any, *args: Any, value: Any, **kwargs: Any) -> fx.Node:
+def insert(
+    before: fx.Node, target: str | Callable[..., Any], *args: Any, value: Any, **kwargs: Any
+) -> fx.Node:
     """A new call, attributed to the same module and source line as `before`."""
     graph = before.graph
     with graph.inserting_before(before):
@@ -95,4 +97,6 @@ def replace(old: fx.Node, new: fx.Node) -> None:
 
 
 def needs_grad(node: fx.Node) -> bool:
-    return any(isinstance(v, torch.Tensor) and v.requires_grad for v in tree_leaves(example(node)))
+    return any(
+        isinstance(value, Tensor) and value.requires_grad for value in tree_leaves(example(node))
+    )

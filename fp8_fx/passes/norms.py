@@ -4,6 +4,8 @@ h = r + (all_reduce(fp8_fx.linear(x, ...)[0]) + b); y = rms_norm(h, w)
   ->   y, h = fp8_fx.add_rms_norm(all_reduce(fp8_fx.linear(x, ...)[0]), b, r, w)
 """
 
+from typing import NamedTuple
+
 from torch import fx
 
 from fp8_fx import ops
@@ -11,64 +13,84 @@ from fp8_fx.compat.graphs import is_plain
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.passes import calls, effects, nodes
 from fp8_fx.passes.nodes import example, name_of
-from fp8_fx.passes.prenorms import NormMatch, norm_ending_at
+from fp8_fx.passes.norm_patterns import NormMatch, norm_ending_at
 
 _LONGEST_NORM = 12  # nodes
 
 
+class _Sum(NamedTuple):
+    """`reduced + bias + residual`, which `add` completes."""
+
+    reduced: fx.Node
+    bias: fx.Node | None
+    residual: fx.Node
+    add: fx.Node
+
+
 def fuse_norms(graph: fx.Graph) -> None:
-    sums = {call: total for call in calls.calls(graph) if (total := _all_reduce_of(call))}
-    for call, total in sums.items():
-        links = calls.regroupings(total)
-        adds = [calls.sole_consumer(links)]
-        addends = [calls.addend(links, adds[0])]
-        if adds[0] is not None and addends[0] is not None and example(addends[0]).ndim == 1:
-            rest = calls.regroupings(adds[0])
-            adds.append(calls.sole_consumer(rest))
-            addends.append(calls.addend(rest, adds[1]))
-        bias, residual = [None, *addends][-2:]
-        add = adds[-1]
-        norm = None if add is None or residual is None else _norm_of(add)
-        if add is None or norm is None or any(map(effects.written, filter(None, adds))):
+    all_reduces = {call: node for call in calls.calls(graph) if (node := _all_reduce_of(call))}
+    for call, all_reduce in all_reduces.items():
+        total = _sum_after(all_reduce)
+        norm = None if total is None else _norm_of(total.add)
+        if total is None or norm is None or not _can_fuse(all_reduce, total, norm):
             continue
-        last, shape = norm.steps[-1], example(links[-1]).shape
-        vectors = [example(each) for each in (bias, norm.weight) if each is not None]
-        if (
-            nodes.needs_grad(last)
-            or norm.weight is add
-            or not effects.can_move(total, last)
-            or any(user < last for user in add.users if user not in norm.steps)
-            or not all(nodes.same_sizes(example(each).shape, shape) for each in (residual, add))
-            or not all(nodes.same_sizes(each.shape, shape[-1:]) for each in vectors)
-            or not all(
-                is_plain(each) and each.dtype in FLOATS for each in (*vectors, example(last))
-            )
-        ):
-            continue
-        values = [example(last), example(add)]
-        fused = nodes.insert(
-            last,
-            ops.add_rms_norm,
-            links[-1],
-            bias,
-            residual,
-            norm.weight,
-            norm.eps,
-            values[0].dtype,
-            values[1].dtype,
-            call.kwargs.get("kernel", "auto"),
-            value=values,
-        )
-        normed, new_residual = (nodes.insert_item(last, fused, index) for index in range(2))
-        last.replace_all_uses_with(normed)
-        for step in reversed(norm.steps):
-            graph.erase_node(step)
-        add.replace_all_uses_with(new_residual)
-        spent = add.all_input_nodes
-        graph.erase_node(add)
-        for each in spent:
-            nodes.drop_unused(each)
-        calls.note(call, *["bias"] * (bias is not None), "residual", "rms_norm")
+        _fuse(total, norm, str(call.kwargs.get("kernel", "auto")))
+        if total.bias is not None:
+            calls.note(call, "bias")
+        calls.note(call, "residual", "rms_norm")
+
+
+def _sum_after(all_reduce: fx.Node) -> _Sum | None:
+    links = calls.regroupings(all_reduce)
+    reduced, bias = links[-1], None
+    add = calls.sole_consumer(links)
+    addend = calls.addend(links, add)
+    if add is not None and addend is not None and example(addend).ndim == 1:
+        if effects.written(add):
+            return None
+        bias, links = addend, calls.regroupings(add)
+        add = calls.sole_consumer(links)
+        addend = calls.addend(links, add)
+    if add is None or addend is None or effects.written(add):
+        return None
+    return _Sum(reduced, bias, addend, add)
+
+
+def _can_fuse(all_reduce: fx.Node, total: _Sum, norm: NormMatch) -> bool:
+    normed, shape = norm.steps[-1], example(total.reduced).shape
+    if nodes.needs_grad(normed) or norm.weight is total.add:
+        return False
+    if not effects.can_move(all_reduce, normed):
+        return False
+    if any(user < normed for user in total.add.users if user not in norm.steps):
+        return False  # It needs the sum before the fused kernel has made it.
+    matrices = [example(total.residual), example(total.add)]
+    vectors = [example(vector) for vector in (total.bias, norm.weight) if vector is not None]
+    return (
+        all(nodes.same_sizes(matrix.shape, shape) for matrix in matrices)
+        and all(nodes.same_sizes(vector.shape, shape[-1:]) for vector in vectors)
+        and all(is_plain(value) and value.dtype in FLOATS for value in (*vectors, example(normed)))
+    )
+
+
+def _fuse(total: _Sum, norm: NormMatch, kernel: str) -> None:
+    normed, add, graph = norm.steps[-1], total.add, total.add.graph
+    operands = (total.reduced, total.bias, total.residual, norm.weight)
+    dtypes = (example(normed).dtype, example(add).dtype)
+    results = [example(normed), example(add)]
+    fused = nodes.insert(
+        normed, ops.add_rms_norm, *operands, norm.eps, *dtypes, kernel, value=results
+    )
+    new_normed = nodes.insert_item(normed, fused, 0)
+    new_residual = nodes.insert_item(normed, fused, 1)
+    normed.replace_all_uses_with(new_normed)
+    for step in reversed(norm.steps):
+        graph.erase_node(step)
+    add.replace_all_uses_with(new_residual)
+    addends = add.all_input_nodes
+    graph.erase_node(add)
+    for addend in addends:
+        nodes.drop_unused(addend)
 
 
 def _all_reduce_of(call: fx.Node) -> fx.Node | None:

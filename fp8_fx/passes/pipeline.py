@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from fp8_fx.compat.graphs import copy_graph
+from fp8_fx.compat.graphs import copy_graph, log_graph
 from fp8_fx.passes.activations import fuse_activations
 from fp8_fx.passes.additions import fuse_biases, fuse_residuals
 from fp8_fx.passes.calls import NOTE, Note, calls
@@ -33,9 +33,8 @@ def fusions_for(kernel: str) -> list[str]:
     if kernel == "scaled_mm":  # It has no epilogues, so they are left to Inductor.
         return ["siblings", "norm", "quantization"]
     # With `split`, Inductor fuses the quantizer into whatever comes before it.
-    return [
-        name for name in FUSIONS if name != ("prenorm" if kernel == "split" else "quantization")
-    ]
+    left_out = "prenorm" if kernel == "split" else "quantization"
+    return [name for name in FUSIONS if name != left_out]
 
 
 class Rewritten(NamedTuple):
@@ -56,7 +55,10 @@ class Rewrite:
     fusions: Collection[str]
 
     def steps(self, added: list[Slot] | None = None) -> Iterator[tuple[str, fx.GraphModule]]:
-        """Each pass's name and the module after it, which the next pass edits."""
+        """Each pass's name and the module after it, which the next pass edits.
+
+        `added` gets the inputs that the passes add.
+        """
         module = copy_graph(self.original)
         yield "attention", module
         slots = replace_linears(module, self.plans, self.kernel)
@@ -70,7 +72,8 @@ class Rewrite:
 
     def run(self) -> Rewritten:
         added: list[Slot] = []
-        *_, (_, module) = self.steps(added)
+        for name, module in self.steps(added):
+            log_graph(f"after_{name}", module)
         graph, kept = module.graph, []
         inputs = graph.find_nodes(op="placeholder")
         for position, node in enumerate(inputs[: len(inputs) - len(added)]):
@@ -80,4 +83,6 @@ class Rewrite:
                 kept.append(position)
         graph.lint()
         module.recompile()
-        return Rewritten(module, kept, added, [n for call in calls(graph) for n in call.meta[NOTE]])
+        log_graph("after_passes", module)
+        notes = [note for call in calls(graph) for note in call.meta[NOTE]]
+        return Rewritten(module, kept, added, notes)

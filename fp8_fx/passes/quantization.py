@@ -4,8 +4,6 @@ y = fp8_fx.linear(x, ...)   ->   codes, scale = fp8_fx.quantize(x)
                                  y = fp8_fx.linear(codes, ..., x_scale=scale)
 """
 
-from typing import Any
-
 from torch import fx
 
 from fp8_fx import ops
@@ -15,14 +13,15 @@ from fp8_fx.passes import calls, effects, nodes
 
 
 def expose_quantization(graph: fx.Graph) -> None:
-    done: dict[Any, list[fx.Node]] = {}
+    # The codes and the scale of each input, under each bound.
+    done: dict[tuple[fx.Node, object], list[fx.Node]] = {}
     for call in calls.calls(graph):
         x = calls.arguments(call).x
         value, bound = nodes.example(x), call.kwargs.get("scale_ub")
         # A gradient must reach `x` itself, and Inductor casts to e4m3 only where Triton can.
         if (
-            call.kwargs.get("scheme", "rowwise") != "rowwise"
-            or call.meta[calls.NOTE][0].experts
+            calls.scheme_of(call) != "rowwise"  # `fp8_fx.quantize` makes no other codes.
+            or calls.experts_of(call)
             or value.dtype not in FLOATS
             or any(map(nodes.needs_grad, call.users))
             or gpu_of(value.device).capability < 89
@@ -33,6 +32,7 @@ def expose_quantization(graph: fx.Graph) -> None:
             with value.fake_mode:
                 pair = nodes.insert(call, ops.quantize, x, bound, value=ops.quantize(value, bound))
             done[key] = [nodes.insert_item(call, pair, index) for index in range(2)]
-        calls.update(call, x=done[key][0])
-        call.kwargs = {"dtype": value.dtype, **call.kwargs, "x_scale": done[key][1]}
+        codes, scale = done[key]
+        calls.update(call, x=codes)
+        call.kwargs = {"dtype": value.dtype, **call.kwargs, "x_scale": scale}
         calls.note(call, "quantization")

@@ -47,20 +47,27 @@ def _layout_of(node: fx.Node) -> Layout | None:
 
     product = product_at(node)
     x, weight, bias = map(example, (product.x, product.operand, product.bias))
-    operands = [each for each in (x, weight, bias) if each is not None]
+    operands = [operand for operand in (x, weight, bias) if operand is not None]
     if not all(map(is_sharded, operands)) or weight.ndim != 2 or not product.plain:
         return None
     whole, part, last = Replicate(), Partial(), Shard(x.ndim - 1)
+    # For each dimension of the mesh: how the weight is held, the input given, the output wanted.
     layouts = []
     for held, given, wanted in zip(
         weight.placements, x.placements, example(node).placements, strict=True
     ):
-        if held == Shard(0):
-            layout = Layout(whole, part, held, held, held, last)
-        elif held == Shard(1):
-            layout = Layout(last, last, held, whole, part, part)
+        if held == Shard(0):  # column-parallel
+            layout = Layout(
+                x=whole, x_grad=part, weight_grad=held, bias=held, bias_grad=held, output=last
+            )
+        elif held == Shard(1):  # row-parallel
+            layout = Layout(
+                x=last, x_grad=last, weight_grad=held, bias=whole, bias_grad=part, output=part
+            )
         elif held == whole and type(given) is Shard and given != last:  # Ranks share out tokens.
-            layout = Layout(given, given, part, whole, part, given)
+            layout = Layout(
+                x=given, x_grad=given, weight_grad=part, bias=whole, bias_grad=part, output=given
+            )
         elif held == whole:
             layout = Layout(*[whole] * 6)
         else:
@@ -75,7 +82,7 @@ def _localize(node: fx.Node, layout: Layout) -> None:
     x, weight, _, bias, *_ = product_at(node)
     result, mesh = example(node), example(weight).device_mesh
     tracked = nodes.needs_grad(node)
-    summed = [at for at, each in enumerate(layout.output) if each.is_partial()]
+    summed = [at for at, placement in enumerate(layout.output) if placement.is_partial()]
     local_x = None if tracked else _source_of(x, layout.x)
     local_x = local_x or _to_local(node, x, layout.x, layout.x_grad)
     local_weight = _to_local(node, weight, example(weight).placements, layout.weight_grad)
@@ -146,7 +153,7 @@ def _end_of(node: fx.Node, placements: Sequence[Any]) -> fx.Node | None:
     """The `to_local` that is the only use of `node`, with at most an all-reduce between."""
     from torch.distributed.tensor import Replicate
 
-    wanted = tuple(Replicate() if each.is_partial() else each for each in placements)
+    wanted = tuple(Replicate() if placement.is_partial() else placement for placement in placements)
     dtype = example(node).dtype
     while len(node.users) == 1 and example(node).dtype == dtype:
         (user,) = node.users

@@ -21,7 +21,7 @@ def fuse_siblings(graph: fx.Graph) -> None:
     for first, *others in families.values():
         for call in others:
             joins = len(first.meta[calls.NOTE]) < MAX_SIBLINGS and effects.can_move(first, call)
-            if not joins or not all(_hoist(each, first) for each in call.all_input_nodes):
+            if not joins or not all(_hoist(operand, first) for operand in call.all_input_nodes):
                 first = call
                 continue
             (output,) = call.users

@@ -37,10 +37,12 @@ def _kind(layer: Layer) -> str:
 
 
 def chart(layers: Sequence[Layer]) -> Chart | None:
-    ratios = [(x, x.snr) for x in layers if x.snr is not None and math.isfinite(x.snr)]
+    ratios = [
+        (layer, layer.snr) for layer in layers if layer.snr is not None and math.isfinite(layer.snr)
+    ]
     if not ratios:
         return None
-    lowest, highest = (extreme(snr for _, snr in ratios) for extreme in (min, max))
+    lowest, highest = min(snr for _, snr in ratios), max(snr for _, snr in ratios)
     step = 5 * (1 + int(highest - lowest) // 30)
     bottom, top = step * math.floor(lowest / step), step * (math.floor(highest / step) + 1)
 
@@ -54,7 +56,7 @@ def chart(layers: Sequence[Layer]) -> Chart | None:
         Dot(layer, round((index + 0.5) * pitch, 1), height(snr), colours.get(_kind(layer)))
         for index, (layer, snr) in enumerate(ratios)
     ]
-    ticks = [(each, height(each)) for each in range(bottom, top + 1, step)]
+    ticks = [(decibels, height(decibels)) for decibels in range(bottom, top + 1, step)]
     radius = round(min(max(pitch, 1.5), 4), 1)
     return Chart(dots, ticks, _blocks(dots, pitch), list(colours), radius)
 

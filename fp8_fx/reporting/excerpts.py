@@ -60,8 +60,10 @@ def compare(graph: Graph, module: str, step: str | None) -> Comparison:
 
     blocks = [_block_of(name, module) for name in touched]
     whole = len(before) <= _WHOLE or all(kind == block for kind, block in blocks)
-    kinds: dict[str, dict[str, None]] = {}
-    for kind, block in [(module, module)] if blocks and whole else blocks:
+    if blocks and whole:
+        blocks = [(module, module)]
+    kinds: dict[str, dict[str, None]] = {}  # the blocks of each container, in order
+    for kind, block in blocks:
         kinds.setdefault(kind, {})[block] = None
     excerpts = []
     for block, *similar in itertools.islice(kinds.values(), _MOST_KINDS):
@@ -93,8 +95,11 @@ def _within(lines: list[Line], module: str) -> list[Line]:
     """A fused call belongs to each of its layers, and brings the lines that unpack it."""
     kept: dict[str, Line] = {}
     for line in lines:
-        belongs = any(inside(name, module) for name in line.modules)
-        if line.inputs[0] in kept if line.unpacks else belongs:
+        if line.unpacks:
+            belongs = line.inputs[0] in kept
+        else:
+            belongs = any(inside(name, module) for name in line.modules)
+        if belongs:
             kept[line.name] = line
     return list(kept.values())
 
@@ -103,11 +108,10 @@ def _up_to(lines: list[Line], dropped: list[Line]) -> list[Line]:
     """The lines ahead of the first that has the name or the layer of a dropped one."""
     names = {line.name for line in dropped}
     layers = {line.modules[0] for line in dropped}
-    return list(
-        itertools.takewhile(
-            lambda x: x.name not in names and not (x.is_ours and x.modules[0] in layers), lines
-        )
-    )
+    for position, line in enumerate(lines):
+        if line.name in names or (line.is_ours and line.modules[0] in layers):
+            return lines[:position]
+    return lines
 
 
 def _block_of(name: str, module: str) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Make a report from the records on a model and its parts, and from its weights."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
 
 from fp8_fx import ops
 from fp8_fx.compat.dynamo import compile_arguments, uncompiled
@@ -9,8 +9,9 @@ from fp8_fx.compat.sharding import local
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels.devices import gpu_of, scheme_on
 from fp8_fx.model import records
-from fp8_fx.model.catalog import Catalog, Place, is_transposed, join, module_behind
-from fp8_fx.model.records import Graph, Layer, Reason, Records
+from fp8_fx.model.catalog import Catalog, Place, is_transposed, join
+from fp8_fx.model.records import Graph, GraphBreak, Layer, Owner, Reason, Records
+from fp8_fx.model.roots import module_behind
 from fp8_fx.ops.usage import usage_of
 from fp8_fx.reporting.report import Report
 from fp8_fx.tuning import cost
@@ -29,7 +30,7 @@ _DEQUANTIZED = Reason(
 )
 
 
-def gather(compiled: Any) -> Report:
+def gather(compiled: object) -> Report:
     if not callable(compiled):
         raise TypeError("report takes a module or a function that was given to torch.compile.")
     function = uncompiled(compiled)
@@ -40,34 +41,41 @@ def gather(compiled: Any) -> Report:
     catalog = Catalog({} if model is None else {"": model})
 
     report = _merged(_records_in(compiled, catalog.modules or {"": function}))
-    layers, first_names = report.layers, dict[int, str]()
+    layers = report.layers
+    first_names: dict[int, str] = {}  # of each weight
     for place, weight in catalog.matrices():
         recorded = layers.get(place.layer)
-        # A converted weight may reach the FP8 op by itself where a graph could not be rewritten.
+        # A converted weight may reach our op by itself where a graph could not be rewritten.
         if recorded is None or (not recorded.scheme and _has_run(local(weight))):
             layers[place.layer] = _from_weight(catalog, place)
         if (first := first_names.setdefault(id(weight), place.layer)) != place.layer:
             layers[place.layer] = dataclasses.replace(layers[place.layer], shares_with=first)
 
     order = {name: index for index, name in enumerate(catalog.modules)}
-    names = sorted(layers, key=lambda n: order.get(n, order.get(n.rpartition(".")[0], len(order))))
-    report.layers = {name: _completed(layers[name], name) for name in names}
+
+    def position(layer: str) -> int:
+        module = layer if layer in order else layer.rpartition(".")[0]
+        return order.get(module, len(order))
+
+    report.layers = {name: _completed(layers[name], name) for name in sorted(layers, key=position)}
     return report
 
 
-def _records_in(compiled: Any, owners: dict[str, Any]) -> dict[str, Records]:
+def _records_in(compiled: object, owners: Mapping[str, Owner]) -> dict[str, Records]:
     """Each owner's records under the options of `compiled`, or else under the last ones used."""
     arguments = compile_arguments(compiled)
     wanted = None if arguments is None else records.options_key(**arguments)
     found = {}
     for prefix, owner in owners.items():
         owned = records.records_by_owner.get(owner, {})
-        key = next(reversed(owned), "")
-        # A part that was compiled by itself keeps its own options.
-        if wanted in owned or (wanted and owned and not (prefix and owned[key].graphs)):
-            key = wanted or key
-        if key in owned:
-            found[prefix] = owned[key]
+        if not owned:
+            continue
+        latest = owned[next(reversed(owned))]
+        is_compiled_by_itself = bool(prefix and latest.graphs)  # It keeps its own options.
+        if wanted is not None and wanted in owned:
+            found[prefix] = owned[wanted]
+        elif wanted is None or is_compiled_by_itself:
+            found[prefix] = latest
     return found
 
 
@@ -78,14 +86,21 @@ def _merged(by_prefix: dict[str, Records]) -> Report:
         layers |= {join(prefix, name): layer for name, layer in found.layers.items()}
         for graph, served in found.graphs.items():
             copy = graphs.setdefault(graph, dataclasses.replace(graph, layer_names=[]))
-            copy.layer_names[:0] = [{at: join(prefix, x[at]) for at in x} for x in served.values()]
-    breaks = dict.fromkeys(x for each in by_prefix.values() for x in each.graph_breaks)
-    lapses = dict.fromkeys(x for each in by_prefix.values() for x in each.lapses)
-    warnings = [f"{why}. {remedy}" for why, remedy in lapses]
+            copy.layer_names[:0] = [_prefixed(prefix, names) for names in served.values()]
+    breaks: dict[GraphBreak, None] = {}
+    bypasses: dict[Reason, None] = {}
+    for found in by_prefix.values():
+        breaks |= found.graph_breaks
+        bypasses |= found.bypasses
+    warnings = [f"{why}. {remedy}" for why, remedy in bypasses]
     return Report(layers, list(graphs.values()), list(breaks), warnings=warnings)
 
 
-def _has_run(weight: Any) -> bool:
+def _prefixed(prefix: str, names: Mapping[int, str]) -> dict[int, str]:
+    return {position: join(prefix, name) for position, name in names.items()}
+
+
+def _has_run(weight: object) -> bool:
     return isinstance(weight, FP8Weight) and bool(usage_of(weight.codes).launches)
 
 
@@ -126,10 +141,11 @@ def _from_weight(catalog: Catalog, place: Place) -> Layer:
 def _completed(layer: Layer, name: str) -> Layer:
     if layer.scheme is None or layer._usage is None:
         return dataclasses.replace(layer, name=name, _usage=None)
-    gpu, kernels = gpu_of(layer.device), dict[str, None]()
+    gpu = gpu_of(layer.device)
+    kernels: dict[str, None] = {}
     for call, choice in list(layer._usage.launches):
         problem, asked = ops.parse(call)
-        # Compiles of one model under different options share its FP8 copies.
+        # Compiles of one model under different options share its quantized copies.
         ours = (scheme_on(gpu, problem.setting.scheme), asked) == (layer.scheme, layer.kernel)
         if ours or not layer.keeps_original:
             kernels[choice.split()[0]] = None

@@ -1,7 +1,7 @@
 """A graph as lines of code that a person can read."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, fx
 
@@ -44,7 +44,7 @@ def _line(node: fx.Node, names: Names) -> Line:
     modules = tuple(dict.fromkeys(layers)) or (names.module(node),)
     parent = modules[0].rpartition(".")[0]
 
-    def show(value: Any) -> str:
+    def show(value: object) -> str:
         if isinstance(value, fx.Node):
             return names.value(value).removeprefix(f"{parent}.")
         if isinstance(value, list | tuple):
@@ -52,25 +52,26 @@ def _line(node: fx.Node, names: Names) -> Line:
             return brackets.format(", ".join(map(show, value)))
         if isinstance(value, slice):
             bounds = [value.start, value.stop, *([] if value.step is None else [value.step])]
-            return ":".join("" if each is None else show(each) for each in bounds)
+            return ":".join("" if bound is None else show(bound) for bound in bounds)
         text = "..." if value is ... else repr(value)
         return text if len(text) <= _LONGEST_CONSTANT else f"{text[:_LONGEST_CONSTANT]}…"
 
-    arguments = [*map(show, node.args), *(f"{k}={show(v)}" for k, v in node.kwargs.items())]
+    arguments = [show(value) for value in node.args]
+    arguments += [f"{keyword}={show(value)}" for keyword, value in node.kwargs.items()]
     notes = node.meta.get(calls.NOTE, ())
     return Line(
-        node.name,
-        function.replace(_OURS, "fp8_fx."),
-        ", ".join(arguments),
-        modules,
-        tuple(each.name for each in sources if _is_activation(each)),
-        tuple(dict.fromkeys(fusion for note in notes for fusion in note.fused)),
-        _is_activation(node),
-        node.target is operator.getitem and _OURS in nodes.name_of(sources[0]),
+        name=node.name,
+        function=function.replace(_OURS, "fp8_fx."),
+        arguments=", ".join(arguments),
+        modules=modules,
+        inputs=tuple(source.name for source in sources if _is_activation(source)),
+        details=tuple(dict.fromkeys(fusion for note in notes for fusion in note.fused)),
+        is_tensor=_is_activation(node),
+        unpacks=node.target is operator.getitem and _OURS in nodes.name_of(sources[0]),
     )
 
 
 def _is_activation(node: fx.Node) -> bool:
     value = nodes.example(node)
     parts = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(each, Tensor) for each in parts) and not is_static(node)
+    return any(isinstance(part, Tensor) for part in parts) and not is_static(node)

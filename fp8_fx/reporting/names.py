@@ -37,7 +37,8 @@ class Names:
     def module(self, node: fx.Node) -> str:
         """The innermost of the model's modules that was running, or else the frame's own."""
         stack = node.meta.get("nn_module_stack", {}).values()
-        for path in itertools.chain((split_path(each) for each, _ in reversed(stack)), self.starts):
+        running = (split_path(source) for source, _ in reversed(stack))
+        for path in itertools.chain(running, self.starts):
             if (name := self._translate(path)) is not None:
                 return name
         return ""

@@ -36,10 +36,14 @@ def as_html(
     module: str,
     step: str | None,
 ) -> str:
-    changed = [(number, x) for number, x in enumerate(graphs, 1) if calls(x.after.graph)]
+    changed = [
+        (number, graph) for number, graph in enumerate(graphs, 1) if calls(graph.after.graph)
+    ]
     return _template().render(
         layers=layers,
-        comparisons={number: compare(x, module, step) for number, x in changed[:_MOST_GRAPHS]},
+        comparisons={
+            number: compare(graph, module, step) for number, graph in changed[:_MOST_GRAPHS]
+        },
         omitted=len(changed[_MOST_GRAPHS:]),
         unchanged=len(graphs) - len(changed),
         breaks=breaks,

@@ -39,11 +39,11 @@ def draw(lines: Sequence[Line], changed: Collection[tuple[str, str]]) -> Picture
     boxes, edges = _boxes(lines, changed)
     graph = pygraphviz.AGraph(directed=True, ranksep=0.2, nodesep=0.18)
     for index, box in enumerate(boxes):
-        width, height = (each / _INCH for each in box.size)
+        width, height = (pixels / _INCH for pixels in box.size)
         graph.add_node(index, shape="box", label="", fixedsize=True, width=width, height=height)
     graph.add_edges_from(edges, arrowhead="none")
-    records = [each.split() for each in graph.draw(format="plain", prog="dot").splitlines()]
-    width, height = (float(each) * _INCH for each in records[0][2:4])
+    records = [line.split() for line in graph.draw(format="plain", prog="dot").splitlines()]
+    width, height = (float(inches) * _INCH for inches in records[0][2:4])
 
     def point(x: bytes, y: bytes) -> tuple[float, float]:
         return round(float(x) * _INCH + _MARGIN, 1), round(height - float(y) * _INCH + _MARGIN, 1)
@@ -77,7 +77,7 @@ def _boxes(
         boxes.append(_box(run, run[0].identity in changed))
         for line in run:
             box_of[line.name] = index
-            for source in (unpacked.get(each, each) for each in line.inputs):
+            for source in (unpacked.get(name, name) for name in line.inputs):
                 if source not in box_of:
                     box_of[source] = len(boxes)
                     boxes.append(Box("input", [_short(source)], source))

@@ -19,46 +19,103 @@ PASSES = ("attention", "linears", "bias", *FUSIONS)
 
 @dataclasses.dataclass(repr=False)
 class Report:
+    """What runs quantized in a model, what does not, and why. `report` and `explain` return one.
+
+    It prints as a table, and shows as a page with the rewritten graphs in a notebook.
+
+    Attributes:
+        layers: Each layer's record, by name. Its `scheme` is None if the layer was left alone,
+            and then `reason` and `remedy` say why and what to do.
+        graphs: Each compiled graph, with its `fx.GraphModule` as `before` and as `after`.
+        graph_breaks: Where Dynamo ended a graph.
+        output_error: From `explain`: the output's `snr` in dB, and its `kl` if it has logits.
+        warnings: Why some calls run unquantized, whatever `layers` says.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8))
+        >>> report = fp8_fx.report(fp8_fx.quantize_(model, {"1": None}))
+        >>> report.layers["1"].reason
+        "the recipe key '1' leaves it alone"
+    """
+
     layers: dict[str, Layer]
     graphs: list[Graph]
     graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
     output_error: OutputError | None = None
     _module: str = ""
     _step: str | None = None
-    # Why some calls run without FP8, whatever `layers` says, and what to do about it.
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def narrow(self, module: str | None = None, step: str | None = None) -> "Report":
-        """The report of one module, or with graphs as they were just before and after one pass."""
+        """The report of one module, or of one pass.
+
+        Args:
+            module: A module's full name. Only its layers and its part of each graph remain.
+            step: A pass, such as "linears" or "siblings". Graphs show what that pass changed.
+
+        Returns:
+            A new report.
+
+        Raises:
+            ValueError: There is no such pass, or the module has no layer.
+
+        Example:
+            >>> model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8))
+            >>> list(fp8_fx.report(fp8_fx.quantize_(model)).narrow("1").layers)
+            ['1']
+        """
         module = self._module if module is None else module
         if step is not None and step not in PASSES:
             raise ValueError(f"There is no pass {step!r}. {nearest(step, PASSES)}")
         layers = {name: layer for name, layer in self.layers.items() if inside(name, module)}
         if module and not layers:
-            parts = [name.split(".") for name in self.layers]
-            known = {join(*each[: count + 1]) for each in parts for count in range(len(each))}
+            paths = [name.split(".") for name in self.layers]
+            known = {join(*path[: count + 1]) for path in paths for count in range(len(path))}
             raise ValueError(f"The report has no layer in {module!r}. {nearest(module, known)}")
         graphs = []
         for graph in self.graphs:
-            served = [x for x in graph.layer_names if not module or layers.keys() & x.values()]
-            graphs += [dataclasses.replace(graph, layer_names=served)] if served else []
+            served = [
+                names for names in graph.layer_names if not module or layers.keys() & names.values()
+            ]
+            if served:
+                graphs.append(dataclasses.replace(graph, layer_names=served))
         return dataclasses.replace(
             self, layers=layers, graphs=graphs, _module=module, _step=step or self._step
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, which `json` can write."""
+        """The report as plain data.
+
+        Returns:
+            A dict that `json` can write, with the totals, the layers and each graph's code.
+
+        Example:
+            >>> fp8_fx.report(fp8_fx.quantize_(nn.Linear(64, 8))).to_dict()["totals"]["rewritten"]
+            1
+        """
         return {
             "totals": totals(list(self.layers.values()))._asdict(),
             "warnings": list(self.warnings),
             "output_error": self.output_error and self.output_error._asdict(),
             "layers": {name: _plain(layer) for name, layer in self.layers.items()},
-            "graphs": [{"before": x.before.code, "after": x.after.code} for x in self.graphs],
-            "graph_breaks": [each._asdict() for each in self.graph_breaks],
+            "graphs": [
+                {"before": graph.before.code, "after": graph.after.code} for graph in self.graphs
+            ],
+            "graph_breaks": [graph_break._asdict() for graph_break in self.graph_breaks],
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a page that stands alone."""
+        """Write the report as a page that needs no script and no network.
+
+        Args:
+            path: A file name that ends in `.html`.
+
+        Raises:
+            ValueError: `path` has another suffix.
+
+        Example:
+            >>> fp8_fx.report(fp8_fx.quantize_(nn.Linear(64, 8))).save("report.html")
+        """
         if Path(path).suffix.lower() not in (".html", ".htm"):
             raise ValueError("A report is saved as .html. For JSON, use report.to_dict().")
         Path(path).write_text(as_document(self._repr_html_()), encoding="utf-8")
@@ -77,7 +134,8 @@ class Report:
 
 
 def _plain(layer: Layer) -> dict[str, Any]:
-    return {key: value for key, value in vars(layer).items() if not key.startswith("_")} | {
+    public = {key: value for key, value in vars(layer).items() if not key.startswith("_")}
+    return public | {
         "shape": list(layer.shape),
         "device": str(layer.device),
         "fused": list(layer.fused),

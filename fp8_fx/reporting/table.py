@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fp8_fx.model.records import Layer, OutputError
 
@@ -22,9 +22,10 @@ def totals(layers: Sequence[Layer]) -> Totals:
     rewritten = [layer for layer in layers if layer.scheme]
     names = {layer.name for layer in layers}
     # A product of two activations is listed, and has no weight.
-    distinct = [x for x in layers if x.shares_with not in names and x.bytes_before]
+    distinct = [layer for layer in layers if layer.shares_with not in names and layer.bytes_before]
     quantized = [layer for layer in distinct if layer.scheme]
-    weights, flops = (sum(math.prod(x.shape) for x in distinct), sum(x.flops for x in layers))
+    weights = sum(math.prod(layer.shape) for layer in distinct)
+    flops = sum(layer.flops for layer in layers)
     share = sum(math.prod(layer.shape) for layer in quantized) / max(weights, 1)
     return Totals(
         rewritten=len(rewritten),
@@ -48,7 +49,9 @@ def quantized_to(layers: Iterable[Layer]) -> str:
 
 def percent(share: float) -> str:
     """Never 0% or 100% unless it is exactly that."""
-    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+    if 0 < share < 1:
+        share = min(max(share, 0.01), 0.99)
+    return f"{share:.0%}"
 
 
 def size(count: float) -> str:
@@ -102,7 +105,7 @@ class Row(NamedTuple):
         ratios = [layer.snr for layer in self.layers if layer.snr is not None]
         if not ratios or any(map(math.isnan, ratios)):
             return "nan" if ratios else ""
-        return "–".join(dict.fromkeys(f"{each:.0f}" for each in (min(ratios), max(ratios))))
+        return "–".join(dict.fromkeys(f"{ratio:.0f}" for ratio in (min(ratios), max(ratios))))
 
 
 def fold(layers: Sequence[Layer]) -> list[Row]:
@@ -115,7 +118,7 @@ def fold(layers: Sequence[Layer]) -> list[Row]:
             foldable = at < len(parts) and is_index(parts[at])
             rest = (*parts[:at], None, *parts[at + 1 :]) if foldable else parts
             alike[rest, _looks(members[0])].append((parts, members))
-        groups = [_merged(each, at) for each in alike.values()]
+        groups = [_merged(foldable_groups, at) for foldable_groups in alike.values()]
     return [Row(".".join(parts) or "(model)", members) for parts, members in groups]
 
 
@@ -123,7 +126,7 @@ def is_index(part: str) -> bool:
     return part.isdecimal() and str(int(part)) == part
 
 
-def _looks(layer: Layer) -> tuple[Any, ...]:
+def _looks(layer: Layer) -> tuple[object, ...]:
     return layer.shape, layer.scheme, layer.fused, layer.kernel, layer.prediction, layer.reason
 
 
@@ -162,7 +165,7 @@ def prediction_note(layers: Iterable[Layer]) -> str:
 def noisiest(layers: Iterable[Layer]) -> list[Layer]:
     """The three with the lowest measured SNR. One that is not a number counts as the lowest."""
 
-    def rank(layer: Any) -> float:
-        return -math.inf if math.isnan(layer.snr) else layer.snr
+    def rank(layer: Layer) -> float:
+        return -math.inf if layer.snr is None or math.isnan(layer.snr) else layer.snr
 
     return sorted((layer for layer in layers if layer.snr is not None), key=rank)[:3]

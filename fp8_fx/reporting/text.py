@@ -19,14 +19,15 @@ def as_text(
     if error:
         lines.append(f"Measured error of the output: {table.output_text(error)}.")
     if worst := table.noisiest(layers):
-        lines.append(f"Lowest SNR: {', '.join(f'{x.name} ({x.snr:.1f} dB)' for x in worst)}.")
+        listed = ", ".join(f"{layer.name} ({layer.snr:.1f} dB)" for layer in worst)
+        lines.append(f"Lowest SNR: {listed}.")
     lines += ["", *_aligned([_cells(row) for row in rows])]
     lines += filter(None, [table.prediction_note(layers)])
     for (verdict, reason, remedy), names in table.reasons(rows).items():
         lines += ["", f"{verdict}: {', '.join(names)}", f"  Why: {reason}.", f"  {remedy}"]
-    for each in breaks:
-        lines += ["", f"Graph break at {each.filename}:{each.line_number}: {each.source}"]
-        lines.append(f"  {each.headline}")
+    for graph_break in breaks:
+        place = f"{graph_break.filename}:{graph_break.line_number}"
+        lines += ["", f"Graph break at {place}: {graph_break.source}", f"  {graph_break.headline}"]
     return "\n".join(lines)
 
 
@@ -37,7 +38,7 @@ def _summary(
     caveat = ", but not in every call" if warnings else ""
     lines = [
         f"Matrix weights quantized: {table.percent(totals.weight_share)}{caveat}.",
-        *(f"Warning: {each}" for each in warnings),
+        *(f"Warning: {warning}" for warning in warnings),
         f"Layers: {totals.rewritten} {table.quantized_to(layers)}, {totals.left_alone} left alone. "
         f"Graphs: {graphs}. Graph breaks: {breaks}.",
         f"Weights of the quantized layers: {size(totals.bytes_before)} before, "

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from fp8_fx.kernels import reference
 from fp8_fx.kernels.problem import Operands, Problem, Runner
@@ -19,14 +20,14 @@ def mismatch(problem: Problem, size: Size, device: torch.device, runner: Runner)
     because the allocator hands it memory that still holds the last answer.
     """
     operands = exact_operands(problem, size, device, next(_seeds))
-    outputs, wrong = runner(operands), 0
+    outputs = runner(operands)
+    wrong: Tensor | int = 0  # It stays on the device until the end.
     for rows, channels, piece in _pieces(problem, operands):
         for got, expected in zip(outputs, reference.linear(problem, piece), strict=True):
             # One step of the output's rounding, and fp32 noise on terms of size 1 that cancel.
-            close = torch.isclose(
-                got[rows, channels].float(), expected.float(), torch.finfo(got.dtype).eps, 1e-4
-            )
-            wrong = close.logical_not().sum() + wrong  # type: ignore[assignment]
+            step = torch.finfo(got.dtype).eps
+            close = torch.isclose(got[rows, channels].float(), expected.float(), step, atol=1e-4)
+            wrong = close.logical_not().sum() + wrong
     return f"{int(wrong)} outputs differ from the reference" if wrong else None
 
 
@@ -34,34 +35,48 @@ def _pieces(problem: Problem, operands: Operands) -> Iterator[tuple[slice, slice
     """Ranges of tokens and channels, and their operands. The reference needs much memory."""
     height = min(max(PIECE // problem.K, 1), 2048)
     width = max(height // 128, 1) * 128
-    for first in range(0, len(operands.x), height):
-        rows = slice(first, first + height)
-        by_token = [
-            "x",
-            "residual",
-            "owners",
-            "x_block_scales",
-            *["x_scale"] * problem.prequantized,
-        ]
-        present = [name for name in by_token if getattr(operands, name) is not None]
-        some = operands._replace(**{name: getattr(operands, name)[rows] for name in present})
-        if problem.norm and problem.norm.batched:  # Each token becomes a sample of its own.
-            vectors = {key: getattr(some, key) for key in ("norm_weight", "norm_bias")}
-            tokens = torch.arange(first, first + len(some.x), device=some.x.device)
-            samples = tokens // (len(operands.x) // len(vectors["norm_weight"]))
-            some = some._replace(**{key: x[samples] for key, x in vectors.items() if x is not None})
-        if some.ends is not None:
-            some = some._replace(ends=(some.ends - first).clamp(0, len(some.x)))
-        for start in range(0, max(problem.Ns), width):
-            channels = slice(start, start + width)
-            weights = [
-                weight.channels(min(start, outputs), min(channels.stop, outputs))
-                for weight, outputs in zip(
-                    operands.weights(problem.format), problem.Ns, strict=True
-                )
-            ]
-            piece = some.with_weights(weights)._replace(
-                biases=[None if each is None else each[..., channels] for each in some.biases],
-                residual=None if some.residual is None else some.residual[:, channels],
-            )
-            yield rows, channels, piece
+    for first_token in range(0, len(operands.x), height):
+        rows = slice(first_token, first_token + height)
+        some_tokens = _of_tokens(problem, operands, rows)
+        for first_channel in range(0, max(problem.Ns), width):
+            channels = slice(first_channel, first_channel + width)
+            yield rows, channels, _of_channels(problem, some_tokens, channels)
+
+
+def _of_tokens(problem: Problem, operands: Operands, rows: slice) -> Operands:
+    x = operands.x[rows]
+    piece = operands._replace(
+        x=x,
+        residual=_indexed(operands.residual, rows),
+        owners=_indexed(operands.owners, rows),
+        x_block_scales=_indexed(operands.x_block_scales, rows),
+    )
+    if problem.prequantized:
+        piece = piece._replace(x_scale=_indexed(operands.x_scale, rows))
+    if problem.norm and problem.norm.batched:  # Each token becomes a sample of its own.
+        assert operands.norm_weight is not None
+        tokens_per_sample = len(operands.x) // len(operands.norm_weight)
+        tokens = torch.arange(rows.start, rows.start + len(x), device=x.device)
+        samples = tokens // tokens_per_sample
+        piece = piece._replace(
+            norm_weight=operands.norm_weight[samples],
+            norm_bias=_indexed(operands.norm_bias, samples),
+        )
+    if operands.ends is not None:
+        piece = piece._replace(ends=(operands.ends - rows.start).clamp(0, len(x)))
+    return piece
+
+
+def _of_channels(problem: Problem, operands: Operands, channels: slice) -> Operands:
+    weights = [
+        weight.channels(min(channels.start, N), min(channels.stop, N))
+        for weight, N in zip(operands.weights(problem.format), problem.Ns, strict=True)
+    ]
+    return operands.with_weights(weights)._replace(
+        biases=[None if bias is None else bias[..., channels] for bias in operands.biases],
+        residual=None if operands.residual is None else operands.residual[:, channels],
+    )
+
+
+def _indexed(tensor: Tensor | None, index: slice | Tensor) -> Tensor | None:
+    return None if tensor is None else tensor[index]

@@ -9,10 +9,11 @@ import sympy
 
 from fp8_fx.formats.schemes import SCHEMES
 from fp8_fx.kernels.devices import GPU
+from fp8_fx.kernels.launch.tiles import Tile, count_tiles
 from fp8_fx.kernels.problem import LARGEST_BUCKET, Problem
-from fp8_fx.kernels.tiles import Tile, count_tiles
 
 M = sympy.Symbol("M", positive=True, integer=True)
+_K, _N = sympy.symbols("K N", positive=True, integer=True)
 
 # The share of the bf16 rate that is left beside dequantizing weights, as measured on an H200.
 _DEQUANTIZED_SHARE = 0.72
@@ -23,24 +24,23 @@ _HANDSHAKE = 1.0e-6
 
 
 class Prediction(NamedTuple):
-    """FP8 against bf16 for one layer."""
+    """A scheme against bf16 for one layer."""
 
     card: str
     speedup_1: float  # at one token
     speedup_4096: float
-    break_even: int | None  # tokens from which FP8 always wins; None if it does not pay off
+    break_even: int | None  # tokens from which the scheme always wins; None if it does not pay off
 
 
 def _rate(gpu: GPU, scheme: str | None) -> float:
+    """In FLOP/s."""
     rate = gpu.architecture.flops * gpu.processors
     if scheme is None:
         return rate
     format = SCHEMES[scheme].inputs
-    native = format is not None and format.tensor_cores in gpu.architecture.tensor_cores
-    return rate * (2 * format.code.packing if format and native else _DEQUANTIZED_SHARE)
-
-
-_K, _N = sympy.symbols("K N", positive=True, integer=True)
+    if format is None or format.tensor_cores not in gpu.architecture.tensor_cores:
+        return rate * _DEQUANTIZED_SHARE
+    return rate * 2 * format.code.packing
 
 
 def seconds(gpu: GPU, scheme: str | None) -> sympy.Expr:
@@ -48,12 +48,12 @@ def seconds(gpu: GPU, scheme: str | None) -> sympy.Expr:
     assert gpu.bandwidth is not None
     quantizes = scheme is not None and SCHEMES[scheme].inputs is not None
     bandwidth = gpu.bandwidth * _BANDWIDTH_SHARE
-    weight = _K * _N * (SCHEMES[scheme].weights.bytes_per_value if scheme else 2)
-    traffic = weight + M * (_K * (1 if quantizes else 2) + 2 * _N)
+    weight_bytes = _K * _N * (SCHEMES[scheme].weights.bytes_per_value if scheme else 2)
+    traffic = weight_bytes + M * (_K * (1 if quantizes else 2) + 2 * _N)
     work = 2 * M * _K * _N / _rate(gpu, scheme)
     # Quantizing reads two bytes and writes one before the product can start.
-    before = _HANDSHAKE + 3 * M * _K / bandwidth if quantizes else 0
-    return _LAUNCH + before + sympy.Max(traffic / bandwidth, work)
+    quantizing = _HANDSHAKE + 3 * M * _K / bandwidth if quantizes else 0
+    return _LAUNCH + quantizing + sympy.Max(traffic / bandwidth, work)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import Quantized
+from fp8_fx.formats.format import Quantized, ceil_div
 from fp8_fx.kernels.problem import Norm, Operands, Problem
 
 # Elements that are worked on at a time, so that temporaries stay small.
@@ -41,12 +41,16 @@ def fill(tensor: Tensor, make: Callable[[int, int], Tensor]) -> Tensor:
     return tensor
 
 
-class _Dice:
+def seeded_generator(device: torch.device, seed: int) -> torch.Generator | None:
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+
+
+class _Random:
+    """Random tensors that leave the user's own generator as it was."""
+
     def __init__(self, device: torch.device, seed: int) -> None:
         self.device = device
-        self.generator = (
-            None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
-        )
+        self.generator = seeded_generator(device, seed)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -54,7 +58,7 @@ class _Dice:
     def uniform(self, low: float, high: float, *shape: int) -> Tensor:
         return self.empty(torch.float32, *shape).uniform_(low, high, generator=self.generator)
 
-    def whole(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.half) -> Tensor:
+    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.half) -> Tensor:
         return self.empty(dtype, *shape).random_(low, high + 1, generator=self.generator)
 
 
@@ -64,105 +68,113 @@ def exact_operands(problem: Problem, size: Size, device: torch.device, seed: int
     FP8 input codes are 64 times a whole number up to 7, and most weight codes are -1, 0 or 1. So
     a kernel must match the reference to the output's rounding, and a single wrong term shows.
     """
-    dice, (tokens, experts) = _Dice(device, seed), size
+    random = _Random(device, seed)
+    tokens, experts = size
     stack = [experts] if experts else []
-    operands, ends, owners, residual = _exact_input(problem, tokens, dice), None, None, None
+    operands = _exact_input(problem, tokens, random)
+    ends = owners = residual = None
     if problem.grouped:  # Expert 1 gets no tokens.
-        owners = dice.whole(0, experts - 1, tokens, dtype=torch.int32)
+        owners = random.integers(0, experts - 1, tokens, dtype=torch.int32)
         owners = owners.where(owners != 1, 0).sort().values
         ends = (owners <= torch.arange(experts, device=device)[:, None]).sum(1, dtype=torch.int32)
         owners = owners if any(problem.biases) else None
     elif experts:
-        owners = dice.whole(0, experts - 1, tokens, dtype=torch.int32)
+        owners = random.integers(0, experts - 1, tokens, dtype=torch.int32)
     if problem.residual:
-        residual = dice.empty(problem.residual, tokens, problem.Ns[0])
-        fill(residual, lambda *shape: dice.uniform(-1, 1, *shape))
+        residual = random.empty(problem.residual, tokens, problem.Ns[0])
+        fill(residual, lambda *shape: random.uniform(-1, 1, *shape))
     biases = [
-        dice.uniform(-1, 1, *stack, width).to(dtype) if dtype else None
+        random.uniform(-1, 1, *stack, width).to(dtype) if dtype else None
         for width, dtype in zip(problem.Ns, problem.biases, strict=True)
     ]
     operands = operands._replace(biases=biases, residual=residual, ends=ends, owners=owners)
-    return operands.with_weights([_exact_weight(problem, stack, n, dice) for n in problem.Ns])
+    return operands.with_weights([_exact_weight(problem, stack, N, random) for N in problem.Ns])
 
 
-def _exact_input(problem: Problem, M: int, dice: _Dice) -> Operands:
+def _exact_input(problem: Problem, M: int, random: _Random) -> Operands:
     setting, K = problem.setting, problem.K
-    scale = dice.empty(torch.float32, 1).fill_(2.0**-8) if setting.has_tensor_scale else None
+    scale = random.empty(torch.float32, 1).fill_(2.0**-8) if setting.has_tensor_scale else None
     if problem.norm:
-        return _exact_norm(problem, problem.norm, M, dice)._replace(x_scale=scale)
+        return _exact_norm(problem, problem.norm, M, random)._replace(x_scale=scale)
     if not (problem.prequantized and setting.input_format):
-        x = dice.empty(problem.input_dtype, M, K)
-        return Operands(
-            x=fill(x, lambda rows, _: _exact_values(problem, rows, dice)), x_scale=scale
-        )
-    whole, height = setting.input_format.empty((M, K), dice.device), max(PIECE // K, 1)
+        x = random.empty(problem.input_dtype, M, K)
+        fill(x, lambda rows, _: _exact_values(problem, rows, random))
+        return Operands(x=x, x_scale=scale)
+    quantized, height = setting.input_format.empty((M, K), random.device), max(PIECE // K, 1)
     for start in range(0, M, height):
-        values = _exact_values(problem, min(height, M - start), dice)
-        piece = whole.format.quantize(values, scale=scale, scale_ub=setting.scale_ub)
-        for name, tensor in whole.tensors.items():
+        values = _exact_values(problem, min(height, M - start), random)
+        piece = quantized.format.quantize(values, scale=scale, scale_ub=setting.scale_ub)
+        for name, tensor in quantized.tensors.items():
             tensor[start : start + height] = getattr(piece, name)
-    return Operands(x=whole.codes).with_input(whole)
+    return Operands(x=quantized.codes).with_input(quantized)
 
 
-def _exact_norm(problem: Problem, norm: Norm, M: int, dice: _Dice) -> Operands:
+def _exact_norm(problem: Problem, norm: Norm, M: int, random: _Random) -> Operands:
     """An input that the norm turns into signs, and vectors that turn those into exact values."""
     K, half = problem.K, problem.K // 2
 
     def signs(rows: int, _: int) -> Tensor:
-        first = dice.whole(0, 1, rows, half).float() * 2 - 1
-        balanced = torch.cat([first, -first, first.new_ones(rows, K % 2) * (not norm.centered)], 1)
-        size = 2 ** dice.whole(2, 5, rows, 1).float()
-        return (balanced + 3 * norm.centered) * size
+        first = random.integers(0, 1, rows, half).float() * 2 - 1
+        odd_one = first.new_full((rows, K % 2), 0 if norm.centered else 1)
+        balanced = torch.cat([first, -first, odd_one], 1)
+        mean = 3 if norm.centered else 0
+        size = 2 ** random.integers(2, 5, rows, 1).float()
+        return (balanced + mean) * size
 
     samples = next(n for n in (3, 2, 1) if M % n == 0) if norm.batched else 1
-    values = _exact_values(problem, samples, dice, noisy=False)
+    values = _exact_values(problem, samples, random, noisy=False)
     values = values if norm.batched else values[0]
-    from_bias = dice.whole(0, 1, *values.shape) > (0 if norm.bias else 1)
+    from_bias = random.integers(0, 1, *values.shape) > (0 if norm.bias else 1)
     weight = values.where(~from_bias, 0) - norm.offset
     bias = values.where(from_bias & bool(norm.weight), 0)
     return Operands(
-        x=fill(dice.empty(problem.input_dtype, M, K), signs),
+        x=fill(random.empty(problem.input_dtype, M, K), signs),
         norm_weight=weight.to(norm.weight).contiguous() if norm.weight else None,
         norm_bias=bias.to(norm.bias).contiguous() if norm.bias else None,
     )
 
 
-def _exact_values(problem: Problem, M: int, dice: _Dice, noisy: bool = True) -> Tensor:
+def _exact_values(problem: Problem, M: int, random: _Random, noisy: bool = True) -> Tensor:
     """Whole numbers times a power of two, in which each run that shares a scale has a peak."""
     format, K, static = problem.format, problem.K, problem.setting.has_tensor_scale
     run = format.block_size or K
-    shape = (M, -(-K // run))
+    shape = (M, ceil_div(K, run))
     # Four bits hold all whole numbers only up to 4. Sums of int8 codes are exact in any case.
     largest, peak = (4, 6.0) if format.code.packing > 1 else (7, 7.0)
-    x = dice.whole(-largest, largest, *shape, run).float()
+    x = random.integers(-largest, largest, *shape, run).float()
     if noisy and not problem.weight_only:  # Noise that rounding must remove.
-        x *= dice.uniform(0.99, 1, *x.shape)
-    peaks = dice.whole(0, (K - 1) % run, *shape, 1, dtype=torch.int64)
+        x *= random.uniform(0.99, 1, *x.shape)
+    peaks = random.integers(0, (K - 1) % run, *shape, 1, dtype=torch.int64)
     smallest = -2 if static and not format.block_size else -4
-    x = x.scatter_(2, peaks, peak) * 2 ** dice.whole(smallest, -2, *shape, 1).float()
+    x = x.scatter_(2, peaks, peak) * 2 ** random.integers(smallest, -2, *shape, 1).float()
     if problem.setting.scale_ub is not None and not static:  # Keep the peak below the bound.
         x *= 2.0 ** min(math.floor(math.log2(problem.setting.scale_ub / 2)), 0)
     return x.flatten(1)[:, :K]
 
 
-def _exact_weight(problem: Problem, stack: list[int], N: int, dice: _Dice) -> Quantized:
+def _exact_weight(problem: Problem, stack: list[int], N: int, random: _Random) -> Quantized:
     format = replace(problem.format, block_rows=problem.block_rows)
-    weight = format.empty((*stack, N, problem.K), dice.device)
+    weight = format.empty((*stack, N, problem.K), random.device)
     # Scales of few bits keep the reference exact where the user has turned TF32 on.
-    weight.scale.copy_(dice.whole(8, 15, *stack, N, 1) / 2 ** (3 + problem.K.bit_length() // 2))
+    weight.scale.copy_(
+        random.integers(8, 15, *stack, N, 1) / 2 ** (3 + problem.K.bit_length() // 2)
+    )
     if format.code.packing > 1:
-        weight.codes.random_(0, 256, generator=dice.generator)
+        weight.codes.random_(0, 256, generator=random.generator)
     else:
-        fill(weight.codes, lambda *shape: dice.whole(-1, 1, *shape))
-        _plant_every_code(weight, dice)
+        fill(weight.codes, lambda *shape: random.integers(-1, 1, *shape))
+        _plant_every_code(weight, random)
     if format.block_scale and weight.block_scales is not None:
         encode = format.block_scale.encode
         low, high = (1, 4) if format.is_microscaled else (2, 8)
-        fill(weight.block_scales, lambda *shape: encode(dice.whole(low, high, *shape).float() / 8))
+        fill(
+            weight.block_scales,
+            lambda *shape: encode(random.integers(low, high, *shape).float() / 8),
+        )
     return weight
 
 
-def _plant_every_code(weight: Quantized, dice: _Dice) -> None:
+def _plant_every_code(weight: Quantized, random: _Random) -> None:
     """Give up to 16 rows of an 8-bit weight 16 codes each, among zeros: together, all 256.
 
     The codes of a row share their four bits below the sign, which in e4m3 are the exponent. So few
@@ -172,16 +184,18 @@ def _plant_every_code(weight: Quantized, dice: _Dice) -> None:
     row_count, column_count = min(N // 4, 16), min(K, 16)
     if not row_count:
         return
-    device, code = dice.device, weight.format.code
-    first_exponent = dice.whole(0, 15, 1, 1, dtype=torch.int64)
+    device, code = random.device, weight.format.code
+    first_exponent = random.integers(0, 15, 1, 1, dtype=torch.int64)
     exponents = (first_exponent + torch.arange(row_count, device=device)[:, None]) % 16
     place = torch.arange(column_count, device=device)
     bits = (place // 8 * 128 + exponents * 8 + place % 8).to(torch.uint8)
-    values = code.decode(bits.view(code.dtype)).nan_to_num(0)
-    bits = bits.where(values != 0, 0)  # Stored weights have no NaN, and on some cards no -0.
+    values = code.decode(bits.view(code.dtype)).nan_to_num(0, 0, 0)
+    bits = bits.where(
+        values != 0, 0
+    )  # Stored weights have only finite codes, and on some cards no -0.
 
     spacing = K // column_count
-    columns = place * spacing + dice.whole(0, spacing - 1, *bits.shape, dtype=torch.int64)
+    columns = place * spacing + random.integers(0, spacing - 1, *bits.shape, dtype=torch.int64)
     rows = slice(0, N // row_count * row_count, N // row_count)
     planted = bits.new_zeros(row_count, K).scatter_(1, columns, bits)
     weight.codes.view(torch.uint8)[..., rows, :] = planted

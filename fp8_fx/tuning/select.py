@@ -2,21 +2,23 @@
 
 import functools
 import importlib.util
-import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels import cpu, reference
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.cpu.build import BuildError
+from fp8_fx.kernels.cpu.runners import cpu_runner
 from fp8_fx.kernels.devices import GPU, gpu_of, scheme_on
-from fp8_fx.kernels.problem import Problem, Runner
+from fp8_fx.kernels.launch.tiles import FEW_TOKENS, Tile, candidate_tiles, main_loop
+from fp8_fx.kernels.problem import Candidate, Problem, Runner
 from fp8_fx.kernels.threads import start_thread
-from fp8_fx.kernels.tiles import FEW_TOKENS, candidate_tiles, main_loop
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size
 from fp8_fx.tuning.tuner import Tuner
+from fp8_fx.warning import warn
 
 
 class Choice(NamedTuple):
@@ -31,7 +33,7 @@ def kernel_on(device: torch.device, kernel: str) -> str:
     if kernel == "reference" or device.type == "cuda":
         return kernel if has_triton else "reference"
     if has_triton and kernel in ("fused", "split"):
-        from fp8_fx.kernels.config import INTERPRETED
+        from fp8_fx.kernels.launch.config import INTERPRETED
 
         if INTERPRETED:
             return kernel
@@ -46,10 +48,8 @@ def choose(problem: Problem, size: Size, device: torch.device, asked: str) -> Ch
     kernel = kernel_on(device, asked)
     if kernel == "reference":
         if device.type == "cuda" and asked != "reference":
-            warnings.warn(
-                "fp8_fx: Triton is not installed; using the slow reference.", stacklevel=2
-            )
-        return Choice("reference", functools.partial(reference.linear, problem))
+            warn("fp8_fx: Triton is not installed; using the slow reference.")
+        return _reference(problem)
     if kernel == "cpu":
         return choose_on_cpu(problem)
     runners = candidates(problem, gpu, kernel)
@@ -60,61 +60,65 @@ def choose(problem: Problem, size: Size, device: torch.device, asked: str) -> Ch
 
 def choose_on_cpu(problem: Problem) -> Choice:
     try:
-        runner, fault = cpu.runner(problem), _cpu_fault(problem.setting)
-    except cpu.BuildError as error:
+        runner, fault = cpu_runner(problem), _cpu_fault(problem.setting)
+    except BuildError as error:
         fault = f"it could not be built: {error}"
     if fault is None:
         return Choice("cpu", runner)
-    warnings.warn(
-        f"fp8_fx is using the slow reference in place of its CPU kernel: {fault}", stacklevel=2
-    )
+    warn(f"fp8_fx is using the slow reference in place of its CPU kernel: {fault}")
+    return _reference(problem)
+
+
+def _reference(problem: Problem) -> Choice:
     return Choice("reference", functools.partial(reference.linear, problem))
 
 
 @functools.cache
 def _cpu_fault(setting: Setting) -> str | None:
-    """A setting has one build for all shapes, so two small problems show whether it is right."""
-    for M in (3, cpu.FEW_TOKENS + 3):
+    """A setting has one build for all shapes, so few and many tokens show whether it is right."""
+    for M in (3, 67):
         problem = Problem(M=M, K=160, Ns=(21,), setting=setting, biases=(torch.float32,))
-        if fault := mismatch(problem, Size(M), torch.device("cpu"), cpu.runner(problem)):
+        if fault := mismatch(problem, Size(M), torch.device("cpu"), cpu_runner(problem)):
             return fault
     return None
 
 
-def candidates(problem: Problem, gpu: GPU, kernel: str) -> dict[str, Runner]:
+def candidates(problem: Problem, gpu: GPU, kernel: str) -> dict[str, Candidate]:
     """Runners by name, in the order of preference. A name's first word is its kernel."""
-    from fp8_fx.kernels.launch import Fused, Split
-    from fp8_fx.kernels.library import Dequantized, IntegerMM, ScaledMM
+    from fp8_fx.kernels.launch.cublas import Dequantized, IntegerMM, ScaledMM
+    from fp8_fx.kernels.launch.fused import Fused
+    from fp8_fx.kernels.launch.split import Split
 
     if not gpu.architecture.has_triton_mma:
         if problem.weight_only:
             return {"dequantized": Dequantized(problem, gpu)}
         return {"int_mm": IntegerMM(problem, gpu)}
-    tiles = candidate_tiles(problem, gpu)[: None if kernel == "auto" else 1]
-    runners: dict[str, Runner] = {
-        f"fused {x}": Fused(problem, gpu, x) for x in tiles if not x.swizzled
+    tiles = candidate_tiles(problem, gpu)
+    if kernel != "auto":
+        tiles = tiles[:1]
+    fused: dict[str, Candidate] = {
+        f"fused {tile}": Fused(problem, gpu, tile) for tile in tiles if not tile.swizzled
     }
     if problem.weight_only:
         if kernel == "auto" and problem.M > FEW_TOKENS and not problem.experts:
-            runners["dequantized"] = Dequantized(problem, gpu)
-        return runners
-    plain = dict.fromkeys(
-        replace(x, private_input=False, lazy_input=False, prefetch=False) for x in tiles
-    )
-    for tile in [*list(plain)[:2], *(each for each in plain if each.swizzled)]:
-        runners[f"split {tile}"] = Split(problem, gpu, tile)
+            return fused | {"dequantized": Dequantized(problem, gpu)}
+        return fused
+
+    split: dict[str, Candidate] = {
+        f"split {tile}": Split(problem, gpu, tile) for tile in _tiles_for_split(tiles)
+    }
+    scaled_mm: dict[str, Candidate] = {}
     refusal = ScaledMM.refusal(problem, gpu)
     if refusal is None:
-        runners["scaled_mm"] = ScaledMM(problem, gpu)
+        scaled_mm["scaled_mm"] = ScaledMM(problem, gpu)
     elif kernel == "scaled_mm":
-        warnings.warn(f"fp8_fx: using 'split' in place of 'scaled_mm': {refusal}.", stacklevel=2)
-    order = {"split": ["split", "scaled_mm"], "scaled_mm": ["scaled_mm", "split"]}
-    runners = {
-        name: runner
-        for wanted in order.get(kernel, ["fused", "split", "scaled_mm"])
-        for name, runner in runners.items()
-        if name.startswith(wanted)
-    }
+        warn(f"fp8_fx: using 'split' in place of 'scaled_mm': {refusal}.")
+    if kernel == "split":
+        runners = split | scaled_mm
+    elif kernel == "scaled_mm":
+        runners = scaled_mm | split
+    else:
+        runners = fused | split | scaled_mm
     # Triton 3.6 cannot build block-scaled products for sm_110 and sm_121.
     if main_loop(problem, gpu) == "microscaled":
         older = replace(gpu, microscaling=False)
@@ -123,17 +127,23 @@ def candidates(problem: Problem, gpu: GPU, kernel: str) -> dict[str, Runner]:
     return runners
 
 
+def _tiles_for_split(tiles: list[Tile]) -> list[Tile]:
+    """The best two and the swizzled ones, without the switches of a launch that quantizes."""
+    bare = [replace(tile, private_input=False, lazy_input=False, prefetch=False) for tile in tiles]
+    distinct = list(dict.fromkeys(bare))
+    return distinct[:2] + [tile for tile in distinct if tile.swizzled]
+
+
 def choose_on_gpu(
-    problem: Problem, size: Size, device: torch.device, kernel: str, runners: dict[str, Runner]
+    problem: Problem, size: Size, device: torch.device, kernel: str, runners: dict[str, Candidate]
 ) -> Choice:
     tuner = Tuner(problem, size, device, runners, timed=kernel == "auto")
     if device.type != "cuda":
         return _tuned_choice(tuner)
     if torch.cuda.is_current_stream_capturing():
-        warnings.warn(
+        warn(
             "fp8_fx: a kernel was first used during CUDA-graph capture, where it cannot be "
-            "checked or tuned. Call the model once before capturing it.",
-            stacklevel=2,
+            "checked or tuned. Call the model once before capturing it."
         )
         return Choice(*next(iter(tuner.runners.items())), final=False)
     stream = torch.cuda.current_stream(device)
@@ -147,14 +157,15 @@ def choose_on_gpu(
 
 
 def _tuned_choice(tuner: Tuner) -> Choice:
-    from fp8_fx.kernels.library import ScaledMM
+    from fp8_fx.kernels.launch.cublas import ScaledMM
 
-    exact, runners = functools.partial(reference.linear, tuner.problem), tuner.runners
-    best = tuner.choose()
+    best, fallback = tuner.choose(), _reference(tuner.problem)
     if best is None:
-        return Choice("reference", exact)
-    runner = runners[best]
-    if isinstance(runner, ScaledMM):
-        spare = next((runners[x] for x in runners if x != best and tuner.works(x)), exact)
-        runner = runner.backed_by(spare)
-    return Choice(best, runner)
+        return fallback
+    runner = tuner.runners[best]
+    if not isinstance(runner, ScaledMM):
+        return Choice(best, runner)
+    for name, other in tuner.runners.items():
+        if name != best and tuner.works(name):
+            return Choice(best, runner.backed_by(other))
+    return Choice(best, runner.backed_by(fallback.runner))

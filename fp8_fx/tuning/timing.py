@@ -2,12 +2,13 @@
 
 import itertools
 import statistics
+from collections.abc import Mapping
 
 import torch
 
 from fp8_fx.compat.tensors import keep_gpu_busy
 from fp8_fx.kernels.problem import Operands, Runner
-from fp8_fx.tuning.probe import fill
+from fp8_fx.tuning.probe import fill, seeded_generator
 
 _CALLS = 8
 _ROUNDS = 5
@@ -16,13 +17,13 @@ _MOST_EXTRA_BYTES = 192 * 2**20
 _HEAD_START = 6_000_000
 
 
-def time_runners(runners: dict[str, Runner], operands: Operands) -> dict[str, float]:
+def time_runners(runners: Mapping[str, Runner], operands: Operands) -> dict[str, float]:
     """Median seconds a call. Runners take turns, so that heat and clocks affect all alike.
 
     It overwrites the input and the codes of `operands`.
     """
     device = operands.x.device
-    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+    generator = seeded_generator(device, 0)
 
     def normal(*shape: int) -> torch.Tensor:
         values = torch.empty(shape, dtype=torch.float16, device=device)
@@ -34,20 +35,21 @@ def time_runners(runners: dict[str, Runner], operands: Operands) -> dict[str, fl
 
     # Copies of a small weight take turns, and a filler makes up three times the size of L2.
     extra = min(3 * torch.cuda.get_device_properties(device).L2_cache_size, _MOST_EXTRA_BYTES)
-    size = sum(noise(each).nbytes for each in operands.codes)
+    weight_bytes = sum(noise(codes).nbytes for codes in operands.codes)
     noise(operands.x)
     others = [
-        operands._replace(codes=[noise(torch.empty_like(each)) for each in operands.codes])
-        for _ in range(min(extra // size, _CALLS - 1))
+        operands._replace(codes=[noise(torch.empty_like(codes)) for codes in operands.codes])
+        for _ in range(min(extra // weight_bytes, _CALLS - 1))
     ]
     copies = itertools.cycle([operands, *others])
-    eviction = torch.empty((extra - size * len(others)) // 4, dtype=torch.float32, device=device)
+    filler_bytes = extra - weight_bytes * len(others)
+    filler = torch.empty(filler_bytes // 4, dtype=torch.float32, device=device)
     spacer = torch.zeros(1, device=device)
     events: dict[str, list[tuple[torch.Event, torch.Event]]] = {name: [] for name in runners}
     for _ in range(_ROUNDS):
         for name, runner in runners.items():
             start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
-            eviction.sum()
+            filler.sum()
             keep_gpu_busy(_HEAD_START)
             start.record()
             for _call in range(_CALLS):

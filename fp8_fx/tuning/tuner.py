@@ -6,18 +6,17 @@ import logging
 import math
 import os
 import sys
-import warnings
-from typing import Any
 
 import torch
 
 from fp8_fx.kernels.devices import GPU, gpu_of
-from fp8_fx.kernels.problem import Problem, Runner
+from fp8_fx.kernels.problem import Candidate, Problem
 from fp8_fx.kernels.threads import side_by_side
 from fp8_fx.tuning import cost, store
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands, probe_size
 from fp8_fx.tuning.timing import time_runners
+from fp8_fx.warning import warn
 
 # Another kernel must beat the fused one by more than the noise of a timing.
 MARGIN = 1.03
@@ -32,15 +31,15 @@ class Tuner:
         problem: Problem,
         size: Size,
         device: torch.device,
-        runners: dict[str, Runner],
+        runners: dict[str, Candidate],
         timed: bool,
     ) -> None:
-        from fp8_fx.kernels.launch import VERSION
+        from fp8_fx.kernels.launch.launcher import TRITON_VERSION
 
         self.problem, self.size, self.device = problem, probe_size(problem, size), device
         self.gpu, self.timed = gpu_of(device), timed
         self.shape = f"{problem.M} × {problem.K} × {'+'.join(map(str, problem.Ns))}"
-        self.key = (self.gpu, torch.__version__, VERSION, problem)
+        self.key = (self.gpu, torch.__version__, TRITON_VERSION, problem)
         self.stored = store.load(self.key) if timed else None
         preferred = {self.stored: runners[self.stored]} if self.stored in runners else {}
         self.runners = preferred | runners
@@ -70,21 +69,23 @@ class Tuner:
 
     def _fault(self, name: str) -> str | None:
         """None if the runner is right, and empty if its failure is no news."""
-        from fp8_fx.kernels.launch import BUILD_ERRORS
+        from fp8_fx.kernels.launch.launcher import BUILD_ERRORS
 
         # A count that does not fill the last tile checks the masks too.
-        size = self.size._replace(tokens=max(self.size.tokens - 1, min(self.size.tokens, 2)))
+        tokens = self.size.tokens
+        size = self.size._replace(tokens=tokens - 1 if tokens > 2 else tokens)
         try:
             return mismatch(self.problem, size, self.device, self.runners[name])
         except torch.OutOfMemoryError:
             raise
         except BUILD_ERRORS as error:
-            # The library refuses some shapes; that is only news if it was asked for.
+            # cuBLAS refuses some shapes; that is only news if it was asked for.
             if name == "scaled_mm" and name != next(iter(self.runners)):
                 return ""
-            while error.__cause__ is not None:  # Triton wraps the cause once for each call.
-                error = error.__cause__  # type: ignore[assignment]
-            return f"{type(error).__name__}: {error}"
+            cause: BaseException = error
+            while cause.__cause__ is not None:  # Triton wraps the cause once for each call.
+                cause = cause.__cause__
+            return f"{type(cause).__name__}: {cause}"
 
     def _best(self) -> str | None:
         names = list(self.runners)
@@ -101,21 +102,23 @@ class Tuner:
             return best
         for name, seconds in times.items():
             _log.debug("%s: %s takes %.1f µs", self.shape, name, seconds * 1e6)
-        best = min(times, key=lambda x: times[x] * (1 if x.startswith("fused") else MARGIN))
+        best = min(
+            times, key=lambda name: times[name] * (1 if name.startswith("fused") else MARGIN)
+        )
         store.save(self.key, best)
         print(f"{best.split()[0]}, {times[best] * 1e6:.1f} µs", file=sys.stderr)
         return best
 
     def _build(self, names: list[str]) -> None:
         """Compile side by side. The check meets any failure again, and reports it."""
-        from fp8_fx.kernels.launch import BUILD_ERRORS
+        from fp8_fx.kernels.launch.launcher import BUILD_ERRORS
 
-        runners: list[Any] = [self.runners[name] for name in names]
+        runners = [self.runners[name] for name in names]
         if self.device.type != "cuda" or len(runners) < 2:
             return
         operands = exact_operands(self.problem, self.size._replace(tokens=1), torch.device("meta"))
 
-        def build(runner: Any) -> None:
+        def build(runner: Candidate) -> None:
             # Before Python 3.11.8, threads that parse source at once can raise SystemError.
             with torch.cuda.device(self.device), contextlib.suppress(SystemError, *BUILD_ERRORS):
                 runner.build(operands)
@@ -133,11 +136,11 @@ class Tuner:
         return {}
 
     def _warn(self, what: str, detail: str = ".") -> None:
-        warnings.warn(f"fp8_fx {what} for {self.shape} on {self.gpu.name}{detail}", stacklevel=2)
+        warn(f"fp8_fx {what} for {self.shape} on {self.gpu.name}{detail}")
 
 
 def promising(
-    problem: Problem, gpu: GPU, names: list[str], runners: dict[str, Runner]
+    problem: Problem, gpu: GPU, names: list[str], runners: dict[str, Candidate]
 ) -> list[str]:
     """Spare the build of tiles that the cost model puts far behind the best."""
     if gpu.bandwidth is None:

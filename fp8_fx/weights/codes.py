@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ _QUANTIZED_NAME = re.compile(
 _LEAST_PEAK_OF_CODES = 64
 
 
-def are_codes(source: Any) -> bool:
+def are_codes(source: object) -> bool:
     """Whether a plain tensor holds codes, and not values that were cast to one byte."""
     source = local(source)
     if not isinstance(source, Tensor) or hasattr(source, "codes"):
@@ -35,7 +34,7 @@ def codes_error(what: str) -> ValueError:
     )
 
 
-def refuse_codes(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def refuse_codes(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
     """A hook of `load_state_dict`, which would ignore the scales. Pickles name this function."""
     targets: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     targets |= module.named_buffers(remove_duplicate=False)
@@ -45,7 +44,8 @@ def refuse_codes(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: A
             continue
         attribute = key.rpartition(".")[2]
         is_scale = attribute not in own_attributes and _QUANTIZED_NAME.fullmatch(attribute)
-        if is_scale or (_holds_values(targets.get(key.removeprefix(prefix))) and are_codes(source)):
+        target = targets.get(key.removeprefix(prefix))
+        if is_scale or (_holds_values(target) and are_codes(source)):
             raise codes_error(f"{key!r} in this state dict")
 
 

@@ -1,19 +1,17 @@
 """Act on all the weights of a model."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fp8_fx.compat.sharding import local, sharded_like
 from fp8_fx.formats.format import FLOATS, Quantized
-from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_transposed, own_matrices
 from fp8_fx.model.records import Reason
+from fp8_fx.warning import warn
 from fp8_fx.weights.codes import refuse_codes
 from fp8_fx.weights.copies import fits, fp8_copies
 from fp8_fx.weights.layers import NVFP4Linear, override_layer
@@ -40,7 +38,7 @@ def obstacle(catalog: Catalog, place: Place, setting: Setting) -> Reason | None:
     """Why `quantize_` cannot convert one of a model's matrices, if it cannot."""
     module, weight = catalog.modules[place.path], catalog.tensor_at(place)
     if isinstance(module, _CONVOLUTIONS):
-        remedy = "Only linears run in FP8. An nn.Linear can replace a 1×1 convolution."
+        remedy = "Only linears are quantized. An nn.Linear can replace a 1×1 convolution."
         return Reason("it is a convolution", remedy)
     if not catalog.is_linear(place):
         why = "it is no linear layer's weight, and no compiled graph has multiplied by it"
@@ -69,7 +67,8 @@ def plan_conversion(catalog: Catalog) -> dict[Place, tuple[Setting, list[Place]]
 def warn_of_leftovers(catalog: Catalog) -> None:
     """After a conversion. What the recipe or a default leaves alone is no surprise."""
     converted, left = 0, Counter[str]()
-    for place, weight in {id(each): (place, each) for place, each in catalog.matrices()}.values():
+    distinct = {id(weight): (place, weight) for place, weight in catalog.matrices()}
+    for place, weight in distinct.values():
         decision = catalog.decide(weight, catalog.users(weight))
         if isinstance(local(weight), FP8Weight):
             converted += weight.numel()
@@ -79,13 +78,12 @@ def warn_of_leftovers(catalog: Catalog) -> None:
             assert reason is not None
             left[reason.why] += weight.numel()
             if decision.setting and catalog.is_linear(place) and is_convertible(weight):
-                warnings.warn(f"fp8_fx leaves {place.layer!r} alone: {reason.why}.", stacklevel=3)
+                warn(f"fp8_fx leaves {place.layer!r} alone: {reason.why}.")
     if left.total() > converted:
-        warnings.warn(
+        warn(
             f"fp8_fx.quantize_ left {left.total() / (left.total() + converted):.0%} of the "
             f"selected weights unconverted. The commonest reason: {left.most_common(1)[0][0]}. "
-            "fp8_fx.report(model) lists them.",
-            stacklevel=3,
+            "fp8_fx.report(model) lists them."
         )
 
 
@@ -132,32 +130,39 @@ def assign(holder: nn.Module, attribute: str, weight: nn.Parameter) -> None:
     override_layer(holder)
     setattr(holder, attribute, weight)
     fp8_copies.pop(holder, None)
-    if local(weight).setting.weight_format == NVFP4 and type(holder) is nn.Linear:
+    if local(weight).setting.weight_format.takes_packed_input and type(holder) is nn.Linear:
         holder.__class__ = NVFP4Linear
 
 
 def convert_assigned(
-    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    module: nn.Module,
+    state: dict[str, Tensor],
+    prefix: str,
+    metadata: dict[str, object],
+    *_: object,
 ) -> None:
-    """Keep weights in FP8 under `load_state_dict(assign=True)`. Pickles name this function."""
+    """Keep weights quantized under `load_state_dict(assign=True)`. Pickles name this function."""
     refuse_codes(module, state, prefix)
     calibrated = prefix + "bias" in state and isinstance(state.get(prefix + "weight"), FP8Weight)
     if calibrated and isinstance(module, nn.Linear) and module.bias is None:
         add_bias(module, _no_bias(module.weight))
     if not metadata.get("assign_to_params_buffers"):
         return
-    for name, old in module.named_parameters(recurse=False):
-        new: Any = state.get(prefix + name)
-        old, shard = local(old), local(new)
-        is_plain = isinstance(shard, Tensor) and not isinstance(shard, FP8Weight)
-        if isinstance(old, FP8Weight) and is_plain and shard.shape == old.shape:
-            quantized = quantize_weight(
-                shard.mT if old.transposed else shard, old.setting.weight_format
-            )
-            if old.input_scale is not None:
-                quantized = quantized._replace(input_scale=old.input_scale.to(new.device))
-            weight = FP8Weight(quantized, old.setting, old.transposed, new.dtype)
-            state[prefix + name] = nn.Parameter(sharded_like(new, weight), requires_grad=False)
+    for name, parameter in module.named_parameters(recurse=False):
+        old, new = local(parameter), state.get(prefix + name)
+        if not (isinstance(old, FP8Weight) and isinstance(new, Tensor)):
+            continue
+        values = local(new)
+        if not isinstance(values, FP8Weight) and values.shape == old.shape:
+            weight = sharded_like(new, _quantized_like(old, values))
+            state[prefix + name] = nn.Parameter(weight, requires_grad=False)
+
+
+def _quantized_like(old: FP8Weight, values: Tensor) -> FP8Weight:
+    quantized = quantize_weight(values.mT if old.transposed else values, old.setting.weight_format)
+    if old.input_scale is not None:
+        quantized = quantized._replace(input_scale=old.input_scale.to(values.device))
+    return FP8Weight(quantized, old.setting, old.transposed, values.dtype)
 
 
 def add_bias(module: nn.Module, values: Tensor) -> None:
@@ -167,7 +172,7 @@ def add_bias(module: nn.Module, values: Tensor) -> None:
     module.register_load_state_dict_pre_hook(clear_added_bias)
 
 
-def clear_added_bias(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def clear_added_bias(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """A weight that is loaded without a bias must not keep the old weight's correction.
 
     Pickles name this function.
@@ -182,7 +187,8 @@ def _no_bias(weight: Tensor) -> Tensor:
 
 def requantize(model: nn.Module) -> None:
     for module in model.modules():
-        matrices = {name: local(each) for name, each in own_matrices(module).items()}
-        for (attribute, *_), fp8_copy in fp8_copies.get(module, {}).items():
-            if attribute in matrices and fits(fp8_copy, matrices[attribute]):
-                fp8_copy.update(matrices[attribute], force=True)
+        matrices = {name: local(matrix) for name, matrix in own_matrices(module).items()}
+        for key, fp8_copy in fp8_copies.get(module, {}).items():
+            matrix = matrices.get(str(key.attribute))
+            if matrix is not None and fits(fp8_copy, matrix):
+                fp8_copy.update(matrix, force=True)

@@ -1,10 +1,11 @@
-"""The FP8 copy that follows an ordinary weight under plain `torch.compile`."""
+"""The quantized copy that follows an ordinary weight under plain `torch.compile`."""
 
 import weakref
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage, nn
 
 from fp8_fx.compat.tensors import is_unwritten
 from fp8_fx.formats.format import Format, Quantized
@@ -15,10 +16,13 @@ from fp8_fx.weights.watch import Watch, lock, read_only, watches
 class FP8Copy:
     """It refers to its weight's storage only weakly, and keeps its own address for life."""
 
-    offset: Any
-    stride: Any
-    storage: Any
+    # The weight as it was when it was last quantized.
+    offset: object
+    stride: tuple[int, ...]
+    storage: weakref.ref[UntypedStorage]
+    contents: object  # see `Watch.contents`
     watch: Watch
+    quantized: Quantized
 
     def __init__(self, weight: Tensor, format: Format, transposed: bool) -> None:
         self.format, self.transposed = format, transposed
@@ -42,16 +46,12 @@ class FP8Copy:
         with lock:
             watch = _watch_of(weight)
             moved = (self.offset, self.stride) != (weight.storage_offset(), weight.stride())
-            if (
-                force
-                or moved
-                or not self.follows(weight)
-                or self.contents != watch.contents(weight)
-            ):
+            is_another = moved or not self.follows(weight)
+            if force or is_another or self.contents != watch.contents(weight):
                 self._quantize(weight, watch, self.quantized)
 
     def _quantize(self, weight: Tensor, watch: Watch, into: Quantized | None) -> None:
-        self.contents: object = None  # If this is interrupted, the next call starts again.
+        self.contents = None  # If this is interrupted, the next call starts again.
         contents = watch.contents(weight)
         matrix = weight.detach().mT if self.transposed else weight.detach()
         self.quantized = read_only(
@@ -71,8 +71,14 @@ def _watch_of(weight: Tensor) -> Watch:
     return watches[storage]
 
 
+class _CopyKey(NamedTuple):
+    attribute: Hashable
+    format: Format
+    transposed: bool
+
+
 # A copy belongs to a module's attribute, not to a tensor, so it outlives `assign=True`.
-fp8_copies: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], FP8Copy]] = (
+fp8_copies: weakref.WeakKeyDictionary[nn.Module | UntypedStorage, dict[_CopyKey, FP8Copy]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -83,14 +89,18 @@ def fits(fp8_copy: FP8Copy, weight: Tensor) -> bool:
 
 
 def fp8_copy_of(
-    owner: Any, attribute: Any, weight: Tensor, format: Format, transposed: bool
+    module: nn.Module | None, name: str, weight: Tensor, format: Format, transposed: bool
 ) -> FP8Copy:
-    if owner is None:  # A parameter outside any module.
+    owner: nn.Module | UntypedStorage
+    attribute: Hashable
+    if module is not None:
+        owner, attribute = module, name
+    else:  # A parameter outside any module is known by where it lies.
         owner = weight.untyped_storage()
         attribute = (weight.storage_offset(), weight.shape, weight.stride())
     with lock:
         owned = fp8_copies.setdefault(owner, {})
-        key = (attribute, format, transposed)
+        key = _CopyKey(attribute, format, transposed)
         fp8_copy = owned.get(key)
         if fp8_copy is None or not fits(fp8_copy, weight):
             fp8_copy = owned[key] = FP8Copy(weight, format, transposed)

@@ -5,7 +5,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ class Method:
         """diffusers passes a method only the arguments that it names."""
         return inspect.signature(functools.partial(self.function, None))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Method, (self.function, self.module())
 
 
@@ -58,17 +58,17 @@ class _Binder:
         if not isinstance(vars(owner).get(name), cls):
             setattr(owner, name, cls(owner, name))
 
-    def __get__(self, module: nn.Module | None, kind: type) -> Any:
+    def __get__(self, module: nn.Module | None, cls: type) -> Any:
         # A subclass's call through `super()` must reach the class's method, not the module's.
-        is_direct = inspect.getattr_static(kind, self.name) is self
+        is_direct = inspect.getattr_static(cls, self.name) is self
         if module is not None and is_direct and self.name in vars(module):
             own = vars(module)[self.name]
             return types.MethodType(own.function, module) if isinstance(own, Method) else own
         if self.replaced is not None:
-            return self.replaced.__get__(module, kind)
-        return getattr(super(self.owner, kind if module is None else module), self.name)
+            return self.replaced.__get__(module, cls)
+        return getattr(super(self.owner, cls if module is None else module), self.name)
 
-    def __set__(self, module: nn.Module, value: Any) -> None:
+    def __set__(self, module: nn.Module, value: object) -> None:
         vars(module)[self.name] = value
 
     def __delete__(self, module: nn.Module) -> None:
@@ -89,18 +89,18 @@ def override_layer(module: nn.Module) -> None:
 
 
 def extra_repr(module: nn.Module) -> str:
-    weights = {name: local(each) for name, each in module.named_parameters(recurse=False)}
+    weights = {name: local(weight) for name, weight in module.named_parameters(recurse=False)}
     converted = [
-        f"{name}=FP8Weight({each.setting.scheme})"
-        for name, each in weights.items()
-        if isinstance(each, FP8Weight)
+        f"{name}=FP8Weight({weight.setting.scheme})"
+        for name, weight in weights.items()
+        if isinstance(weight, FP8Weight)
     ]
     return ", ".join(filter(None, [type(module).extra_repr(module), *converted]))
 
 
 def move(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     parameters = module.named_parameters(recurse=False, remove_duplicate=False)
-    weights: Any = {name: weight for name, weight in parameters if isinstance(weight, FP8Weight)}
+    weights = {name: weight for name, weight in parameters if isinstance(weight, FP8Weight)}
     return apply_without_swapping(module, weights, *args, **kwargs)
 
 
@@ -123,7 +123,7 @@ class NVFP4Linear(nn.Linear):
     def forward(self, input: Tensor | tuple[Tensor, ...]) -> Tensor:
         if isinstance(input, Tensor):
             return F.linear(input, self.weight, self.bias)
-        weight: Any = self.weight
+        weight = cast(FP8Weight, self.weight)
         codes, block_scales, scale = (*input, None) if len(input) == 2 else input
         return ops.linear(
             x=codes,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_fx.formats.format import E4M3, Format, Quantized
+from fp8_fx.formats.format import Format, Quantized, round_up
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels.devices import gpu_of, scheme_on
 from fp8_fx.model.records import Reason
@@ -27,7 +27,7 @@ def quantize_weight(weight: Tensor, format: Format, into: Quantized | None = Non
             quantize_weight(matrix, format, into.expert(index))
         return into
     N, K = weight.shape
-    rows = -(-max(N // 16, 2**16 // K, 1) // format.block_rows) * format.block_rows
+    rows = round_up(max(N // 16, 2**16 // K, 1), format.block_rows)
     scale = None
     if format.per_tensor:
         scale = torch.stack([format.tensor_scale(part) for part in weight.split(rows)]).amax(0)
@@ -47,13 +47,14 @@ def write(target: Quantized, source: Quantized) -> None:
 
 
 def prepare(weight: Quantized) -> Quantized:
-    """Make true, in place, what kernels assume of e4m3 codes so that their main loops are short."""
-    if weight.format.code != E4M3 or type(weight.codes) is not Tensor or not weight.codes.numel():
+    """Make true, in place, what kernels assume of FP8 codes so that their main loops are short."""
+    limit = weight.format.code.first_non_finite
+    if limit is None or type(weight.codes) is not Tensor or not weight.codes.numel():
         return weight
     bits = weight.codes.data.view(torch.uint8)
     # Some read a NaN code as a number, so its row's scale must spoil the result.
-    has_nan = (bits.amax(-1) == 0xFF) | (bits.view(torch.int8).amax(-1) == 0x7F)
-    weight.scale.data.masked_fill_(has_nan[..., None], torch.nan)
+    is_spoilt = (bits.amax(-1) >= 0x80 + limit) | (bits.view(torch.int8).amax(-1) >= limit)
+    weight.scale.data.masked_fill_(is_spoilt[..., None], torch.nan)
     if gpu_of(bits.device).architecture.fnuz:  # There, the bits of -0 mean NaN.
         bits.masked_fill_(bits == 0x80, 0)
     return weight
@@ -84,11 +85,13 @@ def find_window(
         window = find_window(stored_shape[1:], stored_stride[1:], offset, shape[1:], stride[1:])
         return window if shape[1] * shape[2] == stored_shape[1] * stored_shape[2] else None
     for transposed in (False, True):
-        order = slice(None, None, -1 if transposed else 1)
-        (channels, inputs), steps = stored_shape[order], stored_stride[order]
-        alike = all(n == 1 or a == b for n, a, b in zip(shape, stride, steps, strict=True))
-        start, rest = divmod(offset, max(steps[0], 1))
-        if alike and shape[1] == inputs and not rest and 0 <= start <= channels - shape[0]:
+        channels, inputs = oriented(stored_shape, transposed)
+        expected_stride = oriented(stored_stride, transposed)
+        # The stride of a dimension of size one means nothing.
+        same_strides = all(shape[at] == 1 or stride[at] == expected_stride[at] for at in (0, 1))
+        start, offset_in_row = divmod(offset, max(expected_stride[0], 1))
+        has_whole_rows = same_strides and shape[1] == inputs and not offset_in_row
+        if has_whole_rows and 0 <= start <= channels - shape[0]:
             return Window(transposed, start, start + shape[0])
     return None
 
@@ -113,7 +116,7 @@ def caveat(setting: Setting, inputs: int, device: torch.device) -> Reason | None
     if scheme_on(gpu, setting.scheme) != setting.scheme:
         why = f"{gpu.name} has no FP8 tensor cores, so its inputs are not quantized"
         return Reason(why, "For faster prefill on this card, use the scheme 'int8'.")
-    if format.rotation(inputs) == 1 < format.rotation(16):
+    if format.rotates and format.rotation(inputs) == 1:
         why = f"it runs unrotated, and so less accurately: {inputs} inputs are no multiple of 16"
         return Reason(why, "Give it the scheme 'int8_weight_only' if that matters.")
     return None

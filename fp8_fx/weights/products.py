@@ -1,4 +1,4 @@
-"""The ATen products that run the FP8 op when they meet an `FP8Weight`.
+"""The ATen products that run the quantized op when they meet an `FP8Weight`.
 
 Each returns NotImplemented for a form that it does not know, which then sees dequantized values.
 """
@@ -6,39 +6,45 @@ Each returns NotImplemented for a form that it does not know, which then sees de
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 
 from fp8_fx import ops
-from fp8_fx.compat.tensors import operator_name
+from fp8_fx.compat.tensors import OpOverload, operator_name
 from fp8_fx.formats.format import E4M3, FLOATS, Quantized
+from fp8_fx.kernels.problem import contiguous_strides
 from fp8_fx.ops import attention
 from fp8_fx.ops.products import FORMS, Product, product_of
+from fp8_fx.weights.eager import is_converted
 from fp8_fx.weights.packing import find_window, oriented
 
+if TYPE_CHECKING:
+    from fp8_fx.weights.tensor import FP8Weight
 
-def _matrix_of(weight: Any, stacked: bool) -> Quantized | None:
+
+def _matrix_of(weight: "FP8Weight", stacked: bool) -> Quantized | None:
     """What a view as [inputs, outputs] shows, if that is whole channels of one matrix or of all."""
-    if not hasattr(weight, "view_layout"):
-        return None
     shape, stride, offset = weight.view_layout
     quantized = weight.quantized
-    stored = oriented(quantized.shape, weight.transposed)
-    size = math.prod(stored[-2:])
-    steps = [size, stored[-1], 1]
-    if stacked != (len(shape) == 3 and stride[0] != 0) or (stacked and len(stored) == 2):
+    stored_shape = oriented(quantized.shape, weight.transposed)
+    is_stack, shows_stack = len(stored_shape) == 3, len(shape) == 3 and stride[0] != 0
+    if stacked != shows_stack or (stacked and not is_stack):
         return None
-    if len(stored) == 3 and not stacked:
-        quantized, offset = quantized.expert(offset // size), offset % size
-    last = slice(-3 if stacked else -2, None)
-    shape, stride = (oriented(each[last], True) for each in (shape, stride))
-    if weight.transposed and len(stored) == 2 and not stacked and shape[1] < stored[0]:
-        N = stored[1]  # One of DBRX's experts uses a range of the inputs. The op copies it.
-        is_range = (shape[0], stride, offset % N) == (N, (1, N), 0)
-        return quantized.inputs(offset // N, offset // N + shape[1]) if is_range else None
-    window = find_window(stored[last], steps[last], offset, shape, stride)
+    if is_stack and not stacked:  # The view lies in one expert.
+        stored_shape = stored_shape[1:]
+        expert, offset = divmod(offset, math.prod(stored_shape))
+        quantized = quantized.expert(expert)
+    dimensions = len(stored_shape)
+    # From here on, the view is [outputs, inputs].
+    shape, stride = oriented(shape[-dimensions:], True), oriented(stride[-dimensions:], True)
+    if weight.transposed and not is_stack and shape[1] < stored_shape[0]:
+        N = stored_shape[1]  # One of DBRX's experts uses a range of the inputs. The op copies it.
+        first_input, first_output = divmod(offset, N)
+        has_all_outputs = shape[0] == N and stride == (1, N) and first_output == 0
+        return quantized.inputs(first_input, first_input + shape[1]) if has_all_outputs else None
+    window = find_window(stored_shape, contiguous_strides(stored_shape), offset, shape, stride)
     if window is None or window.transposed != weight.transposed:
         return None
     return quantized.channels(window.start, window.stop)
@@ -46,7 +52,7 @@ def _matrix_of(weight: Any, stacked: bool) -> Quantized | None:
 
 def _launch(product: Product, stacked: bool) -> Any:
     x, weight, bias = product.x, product.operand, product.bias
-    quantized = _matrix_of(weight, stacked)
+    quantized = _matrix_of(weight, stacked) if is_converted(weight) else None
     if quantized is None or x.dtype not in (weight.dtype, E4M3.dtype) or weight.dtype not in FLOATS:
         return NotImplemented
     if not product.plain or (bias is not None and bias.shape != weight.shape[1:]):
@@ -55,7 +61,7 @@ def _launch(product: Product, stacked: bool) -> Any:
     if x.layout != torch.strided and not x.is_mkldnn:
         x = x.to_dense()
     return ops.linear(
-        x=x.dequantize() if hasattr(x, "view_layout") else x,
+        x=x.dequantize() if is_converted(x) else x,
         codes=[quantized.codes],
         scales=[quantized.scale],
         biases=[bias],
@@ -68,19 +74,19 @@ def _launch(product: Product, stacked: bool) -> Any:
     )[0]
 
 
-def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _multiply(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     name = str(operator_name(func))
     product = product_of(name, args, kwargs)
     if name != "bmm":
         return _launch(product, stacked="grouped" in name)
     left, right = product.x, product.operand
-    if hasattr(right, "view_layout"):  # `matmul` expands one matrix for some strided inputs.
+    if is_converted(right):  # `matmul` expands one matrix for some strided inputs.
         return _launch(product, stacked=right.stride(0) != 0)
     result = _launch(product._replace(x=right.mT, operand=left.mT), stacked=True)
     return result if result is NotImplemented else result.mT.contiguous()
 
 
-def nested_product(func: Any, *args: Any, **kwargs: Any) -> Any:
+def nested_product(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """A linear takes all the tokens of a nested input at once. It must not be decomposed."""
     if operator_name(func) != "linear" or args[0].layout != torch.strided:
         return NotImplemented
@@ -91,7 +97,7 @@ def nested_product(func: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.nested.as_nested_tensor([y.view(*x.shape[:-1], y.shape[-1]) for x, y in pairs])
 
 
-def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _attention(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     try:
         return attention.SPELLED_OUT[operator_name(func)](*args, **kwargs)
     except attention.Unsupported:

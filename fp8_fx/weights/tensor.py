@@ -1,15 +1,16 @@
-"""The weight that `quantize_` leaves in a module: it looks like the original and stores FP8."""
+"""The weight that `quantize_` leaves in a module: it looks like the original and holds codes."""
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from fp8_fx.compat.sharding import running_sharder
 from fp8_fx.compat.tensors import (
+    OpOverload,
     is_jit_tracing,
     make_wrapper,
     never_trace,
@@ -24,16 +25,17 @@ from fp8_fx.compat.tensors import (
 from fp8_fx.formats.format import Quantized, as_bytes
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels.devices import gpu_of
+from fp8_fx.kernels.problem import contiguous_strides
 from fp8_fx.ops.usage import share_usage, usage_of
 from fp8_fx.weights.codes import are_codes, codes_error
-from fp8_fx.weights.eager import SHORTCUTS
+from fp8_fx.weights.eager import SHORTCUTS, KnownLaunch
 from fp8_fx.weights.packing import oriented, prepare, quantize_weight, write
 from fp8_fx.weights.products import PRODUCTS, nested_product
 
 FORMAT_VERSION = 2
 _OTHER_PRODUCTS = ("linear", "matmul", "mv", "addmv", "baddbmm", "addbmm", "convolution")
 _NOT_ONE_ARRAY = (
-    "An FP8 weight is several tensors, codes and scales, so it has no single array of bytes. "
+    "A quantized weight is several tensors, codes and scales, so it has no single array of bytes. "
     "Save it with fp8_fx.save or torch.save. Offload it to the CPU, not to disk, or give the "
     "modules that must go to disk the recipe entry None."
 )
@@ -42,13 +44,14 @@ NO_TORCHSCRIPT = (
     "Use torch.export.export in place of torch.jit.trace and torch.jit.script."
 )
 _DEFAULT = Setting()
-Layout = tuple[Sequence[int], Sequence[int], int]
+_Context = tuple[Setting, bool, torch.dtype, int]  # all of a weight but its tensors and strides
+ViewLayout = tuple[Sequence[int], Sequence[int], int]  # size, stride and offset
 
 
 class FP8Weight(Tensor):
     """A view, with any strides, of a matrix or a stack that exists only as codes and scales.
 
-    Products run the FP8 op. Other reads see the dequantized values. `copy_` requantizes, and
+    Products run our op. Other reads see the dequantized values. `copy_` requantizes, and
     every other write is refused.
     """
 
@@ -58,7 +61,9 @@ class FP8Weight(Tensor):
     input_scale: Tensor | None
     setting: Setting
     transposed: bool  # The matrix is [inputs, outputs].
-    launches: dict[Any, Any]  # what `eager.py` has worked out for each form of call
+    launches: dict[
+        Hashable, KnownLaunch | None
+    ]  # what `eager.py` has worked out for each form of call
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
@@ -68,7 +73,7 @@ class FP8Weight(Tensor):
         setting: Setting = _DEFAULT,
         transposed: bool = False,
         dtype: torch.dtype = torch.float32,
-        layout: Layout | None = None,
+        layout: ViewLayout | None = None,
         requires_grad: bool = False,
     ) -> "FP8Weight":
         # accelerate calls a parameter's type on its new value.
@@ -80,8 +85,7 @@ class FP8Weight(Tensor):
                 "converted model with fp8_fx.load(model, path)."
             )
         shape = oriented(quantized.shape, transposed)
-        steps = [math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))]
-        size, stride, offset = layout or (shape, steps, 0)
+        size, stride, offset = layout or (shape, contiguous_strides(shape), 0)
         self = make_wrapper(cls, size, stride, offset, dtype=dtype, device=quantized.codes.device)
         _, self.codes, self.scale, self.block_scales, self.input_scale = quantized
         self.setting, self.transposed, self.launches = setting, transposed, {}
@@ -94,7 +98,7 @@ class FP8Weight(Tensor):
         )
 
     @property
-    def view_layout(self) -> Layout:
+    def view_layout(self) -> ViewLayout:
         return tuple(self.shape), self.stride(), int(self.storage_offset())
 
     @property
@@ -124,7 +128,7 @@ class FP8Weight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """Take over another FP8 weight's storage, as offloading does, or quantize plain values."""
+        """Take over another `FP8Weight`'s storage, as offloading does, or quantize plain values."""
         if isinstance(value, FP8Weight):
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]  # This sets only the metadata.
             _, self.codes, self.scale, self.block_scales, self.input_scale = value.quantized
@@ -151,11 +155,11 @@ class FP8Weight(Tensor):
         return pinned
 
     def is_pinned(self) -> bool:  # type: ignore[override]
-        return all(each.is_pinned() for each in self.quantized.tensors.values())
+        return all(tensor.is_pinned() for tensor in self.quantized.tensors.values())
 
-    def record_stream(self, stream: Any) -> None:  # type: ignore[override]
-        for each in self.quantized.tensors.values():
-            each.record_stream(stream)
+    def record_stream(self, stream: torch.Stream) -> None:  # type: ignore[override]
+        for tensor in self.quantized.tensors.values():
+            tensor.record_stream(stream)
 
     def data_ptr(self) -> int:
         """accelerate takes tensors with the same address for one, and a wrapper's own is zero.
@@ -164,14 +168,14 @@ class FP8Weight(Tensor):
         """
         return -self.codes.data_ptr()
 
-    def storage(self) -> Any:
+    def storage(self) -> NoReturn:
         """safetensors asks for this, and would fail with a message about invalid storage."""
         raise RuntimeError(_NOT_ONE_ARRAY)
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> NoReturn:
         raise RuntimeError(_NOT_ONE_ARRAY)
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+    def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(_NOT_ONE_ARRAY)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -187,7 +191,7 @@ class FP8Weight(Tensor):
         clone.requires_grad_(self.requires_grad)
         return clone
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         quantized = self.quantized.map(as_bytes)
         state = {
             "version": FORMAT_VERSION,
@@ -203,27 +207,22 @@ class FP8Weight(Tensor):
         }
         return restore, (state,)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(self.quantized.tensors), (
-            self.setting,
-            self.transposed,
-            self.dtype,
-            self.view_layout[2],
-        )
+    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+        context = (self.setting, self.transposed, self.dtype, int(self.storage_offset()))
+        return list(self.quantized.tensors), context
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "FP8Weight":
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: _Context, size: Sequence[int], stride: Sequence[int]
+    ) -> "FP8Weight":
         setting, transposed, dtype, offset = context
-        return FP8Weight(
-            Quantized(setting.weight_format, **inner),
-            setting,
-            transposed,
-            dtype,
-            (size, stride, offset),
-        )
+        quantized = Quantized(setting.weight_format, **inner)
+        return FP8Weight(quantized, setting, transposed, dtype, (size, stride, offset))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if is_jit_tracing():
             raise RuntimeError(NO_TORCHSCRIPT)
         shortcut = None if kwargs else SHORTCUTS.get(func)
@@ -236,21 +235,9 @@ class FP8Weight(Tensor):
             handler = nested_product
         with torch.no_grad():
             result = handler(func, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-            written = kwargs.get("out", args[0]) if schema_writes(func) else None
-            if any(isinstance(each, FP8Weight) for each in tree_leaves(written)):
-                raise _refusal(f"`{name}`")
-            if sharder := running_sharder():
-                raise RuntimeError(
-                    f"{sharder} would replace quantized weights with unquantized ones. Shard the "
-                    "model first, and then call fp8_fx.quantize_ or fp8_fx.load."
-                )
-            for each in args if name in PRODUCTS or name in _OTHER_PRODUCTS else ():
-                if isinstance(each, FP8Weight):
-                    usage_of(each.codes).dequantized = True
-            args, kwargs = tree_map_only(FP8Weight, FP8Weight.dequantize, (args, kwargs))
-            return func(*args, **kwargs)
+            if result is NotImplemented:
+                result = _on_dequantized(func, args, kwargs)
+            return result
 
 
 # Where Dynamo gives up on a frame, such as a loop over experts, it tries the frames called from it.
@@ -264,8 +251,10 @@ def restore(state: dict[str, Any]) -> Tensor:
             f"This FP8 weight has format {state['version']}; upgrade fp8_fx to load it."
         )
     setting = Setting(**state["setting"])
-    tensors = (state.get(key) for key in ("codes", "scale", "blocks", "input_scale"))
-    quantized = prepare(setting.weight_format.wrap(*tensors))  # type: ignore[arg-type]
+    block_scales, input_scale = state.get("blocks"), state.get("input_scale")  # not in version 1
+    quantized = prepare(
+        setting.weight_format.wrap(state["codes"], state["scale"], block_scales, input_scale)
+    )
     weight = FP8Weight(quantized, setting, state["transposed"], state["dtype"], state["layout"])
     return torch.nn.Parameter(weight, requires_grad=False) if state["parameter"] else weight
 
@@ -281,12 +270,31 @@ def _refusal(what: str) -> RuntimeError:
     )
 
 
+def _on_dequantized(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op that only reads, on the values of each converted weight."""
+    name = operator_name(func)
+    written = kwargs.get("out", args[0]) if schema_writes(func) else None
+    if any(isinstance(tensor, FP8Weight) for tensor in tree_leaves(written)):
+        raise _refusal(f"`{name}`")
+    if sharder := running_sharder():
+        raise RuntimeError(
+            f"{sharder} would replace quantized weights with unquantized ones. Shard the "
+            "model first, and then call fp8_fx.quantize_ or fp8_fx.load."
+        )
+    if name in PRODUCTS or name in _OTHER_PRODUCTS:  # The report must not call these quantized.
+        for operand in args:
+            if isinstance(operand, FP8Weight):
+                usage_of(operand.codes).dequantized = True
+    args, kwargs = tree_map_only(FP8Weight, FP8Weight.dequantize, (args, kwargs))
+    return func(*args, **kwargs)
+
+
 def _require_values(source: Tensor) -> None:
     if are_codes(source):
         raise codes_error(f"This tensor of {source.dtype}")
 
 
-def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
+def _view(func: OpOverload, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
     if (result := _decompose(func, weight, *args, **kwargs)) is not NotImplemented:
         return result  # Such as `to` or `reshape`, which may be a view or a copy.
     with outside_tracing():
@@ -309,18 +317,18 @@ def _view(func: Any, weight: FP8Weight, *args: Any, **kwargs: Any) -> Any:
     return return_and_correct_aliasing(func, (weight, *args), kwargs, views)
 
 
-def _decompose(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _decompose(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Under `inference_mode`, composite ops such as `linear` arrive whole."""
     return func.decompose(*args, **kwargs)
 
 
-def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
+def _duplicate(func: OpOverload, weight: FP8Weight, **options: Any) -> Any:
     dtype = options.get("dtype") or weight.dtype
     if not (weight.is_whole and dtype.is_floating_point):
         return NotImplemented
     device = options.get("device") or weight.device
     non_blocking = options.get("non_blocking", False)
-    quantized = weight.quantized.map(lambda each: each.to(device, None, non_blocking, copy=True))
+    quantized = weight.quantized.map(lambda part: part.to(device, None, non_blocking, copy=True))
     if device != weight.device:
         # An offloaded layer's report must survive moves.
         share_usage(weight.codes, quantized.codes)
@@ -329,7 +337,7 @@ def _duplicate(func: Any, weight: FP8Weight, **options: Any) -> Any:
     return FP8Weight(quantized, weight.setting, weight.transposed, dtype)
 
 
-def _pick_experts(func: Any, weight: Tensor, indices: Sequence[Any]) -> Any:
+def _pick_experts(func: OpOverload, weight: Tensor, indices: Sequence[Tensor]) -> Any:
     if not (isinstance(weight, FP8Weight) and weight.is_whole and weight.ndim == 3):
         return NotImplemented
     if len(indices) != 1 or indices[0].ndim > 1:
@@ -338,15 +346,16 @@ def _pick_experts(func: Any, weight: Tensor, indices: Sequence[Any]) -> Any:
     return FP8Weight(quantized, weight.setting, weight.transposed, weight.dtype)
 
 
-def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+def _copy(func: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not (isinstance(target, FP8Weight) and target.is_whole):
         return NotImplemented
     _require_values(source)
     if isinstance(source, FP8Weight):
-        static = source.input_scale is not None or target.input_scale is not None
-        if static and source.setting.scheme == target.setting.scheme:
+        has_static_scale = source.input_scale is not None or target.input_scale is not None
+        if has_static_scale and source.setting.scheme == target.setting.scheme:
             target.set_input_scale(source.input_scale)
-        if source.is_whole and _same_storage(source, target):
+        is_alike = source.is_whole and source.transposed == target.transposed
+        if is_alike and target.quantized.can_take(source.quantized):
             write(target.quantized, source.quantized)
             return target
         source = source.dequantize()
@@ -355,13 +364,6 @@ def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False)
         source.mT if target.transposed else source, target.setting.weight_format, target.quantized
     )
     return target
-
-
-def _same_storage(source: FP8Weight, target: FP8Weight) -> bool:
-    """Whether the codes and scales of `source` can be copied into `target` as they are."""
-    old, new = target.quantized, source.quantized
-    alike = (source.transposed, new.shape) == (target.transposed, old.shape)
-    return alike and old.format.can_hold(new.format) and (old.is_by_row or not new.is_by_row)
 
 
 _HANDLERS: dict[str | None, Callable[..., Any]] = {

@@ -16,6 +16,7 @@ def run_notebook(edit):
     return [each for cell in notebook.cells for each in cell.get("outputs", [])]
 
 
+@pytest.mark.thorough
 @pytest.mark.pretrained
 def test_the_notebook_runs_and_its_tuning_helps():
     outputs = run_notebook(lambda cells, _: [x for x in cells if not x.metadata.get("tags")])

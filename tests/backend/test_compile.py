@@ -118,6 +118,7 @@ print(json.dumps([y.tolist(), counters["aot_autograd"]["autograd_cache_hit"]]))
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.inductor
 def test_a_second_process_needs_no_import_and_reuses_the_caches(tmp_path):
     model, x = mlp(32, 16), torch.randn(3, 32)
@@ -273,6 +274,7 @@ assert fp8_fx.report(fast).layers["0"].kernel == "cpu"
 """
 
 
+@pytest.mark.thorough
 def test_it_runs_where_triton_is_absent():
     assert subprocess.run([sys.executable, "-c", WITHOUT_TRITON]).returncode == 0
 

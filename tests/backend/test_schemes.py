@@ -47,6 +47,7 @@ def uneven(*shape):
     return torch.randn(shape, device=DEVICE) * torch.randn(shape, device=DEVICE).exp()
 
 
+@pytest.mark.quick_cases(r".*-reference|[a-z0-9]+-fused")
 @pytest.mark.parametrize("kernel", ["reference", "fused", "split"])
 @pytest.mark.parametrize("scheme", NEW)
 @torch.no_grad()
@@ -68,6 +69,7 @@ def test_values_zeros_and_bad_tokens(scheme, kernel, monkeypatch):
         assert not spoilt[3].isfinite().any() and torch.equal(spoilt[:3], y[:3])
 
 
+@pytest.mark.quick_cases(r".*-reference")
 @pytest.mark.parametrize("kernel", ["reference", "fused"])
 @pytest.mark.parametrize("scheme", QUANTIZING)
 @torch.no_grad()
@@ -171,6 +173,7 @@ def test_nvfp4_takes_a_pair(static):
         layer((codes, block_scales[..., 1:]))
 
 
+@pytest.mark.quick_cases(r"True.*")
 @pytest.mark.parametrize("scheme", NEW)
 @pytest.mark.parametrize("convert", [False, True])
 def test_fusions_gradients_and_reloads(scheme, convert):

@@ -164,6 +164,7 @@ def test_an_e4m3_input_is_used_as_it_is(kernel, scale):
     assert_matches(y, expected.bfloat16())
 
 
+@pytest.mark.thorough
 @settings(
     max_examples=40 if DEVICE.type == "cpu" else 6, derandomize=True, deadline=None, database=None
 )

@@ -11,7 +11,7 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import fp8_fx
-from fp8_fx.checkpoint import writing
+from fp8_fx.checkpoint.save import writing
 from tests.checkpoint.helpers import bits, logits, settings
 from tests.models import tiny
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fp8_fx
-from fp8_fx.checkpoint import loading
+from fp8_fx.checkpoint.load import loading
 from fp8_fx.formats.schemes import Setting
 from tests.checkpoint.helpers import BLOCKS, E4M3, PER_TENSOR, bits, codes, spread, write
 from tests.helpers import Layer, assert_matches, compiled, dynamo_graphs, fp8_calls, mlp

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import fp8_fx
-from fp8_fx.checkpoint import streaming
+from fp8_fx.checkpoint.save import streaming
 from fp8_fx.integrations.pretrained import planned
 from tests.checkpoint.helpers import bits, logits, schemes_in
 from tests.helpers import assert_matches, simulate

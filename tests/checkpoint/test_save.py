@@ -84,7 +84,7 @@ def test_the_first_format_version_still_loads():
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("fp8_fx.checkpoint.saving.FORMAT_VERSION", 2)
+        patch.setattr("fp8_fx.checkpoint.save.saving.FORMAT_VERSION", 2)
         fp8_fx.save(fp8_fx.quantize_(mlp(16, 16)), tmp_path)
     with pytest.raises(ValueError, match=r"'format_version' 2.*Upgrade"):
         fp8_fx.load(mlp(16, 16), tmp_path)

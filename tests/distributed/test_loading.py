@@ -141,6 +141,7 @@ def without_warnings(mesh, check, folder):
         check(mesh, folder)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "check",
     [

@@ -263,6 +263,7 @@ def ranks_choose_the_same_kernel(mesh):
     assert names == [ours, ours]
 
 
+@pytest.mark.quick_cases(r"(?!every_scheme).*")
 @pytest.mark.parametrize(
     "check",
     [
@@ -280,11 +281,13 @@ def test_on_two_ranks(ranks, check):
     ranks.run(check)
 
 
+@pytest.mark.quick_cases(r"one_collective.*")
 @pytest.mark.parametrize("check", [one_collective_and_reloads, gradients])
 def test_on_two_ranks_with_inductor(ranks, check):
     ranks.run(check, lowers=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "check, model", [(a_plan_of_transformers, tiny.qwen2), (sharded_experts, tiny.mixtral)]
 )

@@ -11,7 +11,7 @@ import transformers
 
 import fp8_fx
 from fp8_fx import cli
-from fp8_fx.checkpoint.weight import Weight
+from fp8_fx.checkpoint.load.reader import TensorReader
 from tests.checkpoint.helpers import SAMPLES, bits, schemes_in, settings
 from tests.models import tiny
 
@@ -50,7 +50,7 @@ def test_the_progress_the_summary_and_the_tokenizer(source, tmp_path, capsys):
 
 def test_streaming_holds_one_shard_and_reads_experts_one_by_one(tmp_path, monkeypatch):
     tiny.qwen_moe().save_pretrained(tmp_path / "source")
-    alive, held, read = {}, [], Weight.read
+    alive, held, read = {}, [], TensorReader.read
 
     def counted(*arguments):
         result = read(*arguments)
@@ -60,7 +60,7 @@ def test_streaming_holds_one_shard_and_reads_experts_one_by_one(tmp_path, monkey
         held.append(sum(alive.values()))
         return result
 
-    monkeypatch.setattr(Weight, "read", counted)
+    monkeypatch.setattr(TensorReader, "read", counted)
     quantize(tmp_path / "source", tmp_path / "out", "--max-shard-size", 30_000)
     largest = 100 * 64 * 4  # the embedding
     assert len(held) > 48 and max(held) <= 30_000 + 2 * largest

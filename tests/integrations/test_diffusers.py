@@ -134,7 +134,9 @@ def test_a_move_keeps_a_weight_as_codes_and_scales():
 )
 def test_offloading_to_disk_is_refused_with_a_remedy(offload, tmp_path):
     model = fp8_fx.quantize_(tiny.flux())
-    with pytest.raises(RuntimeError, match="to the CPU, not to disk"):
+    # Newer versions of diffusers refuse by themselves.
+    remedies = "to the CPU, not to disk|Use memory offloading instead"
+    with pytest.raises((RuntimeError, ValueError), match=remedies):
         offload(model, tmp_path)
 
 

@@ -109,6 +109,7 @@ def test_aotinductor():
     assert_matches(torch.load("y.pt"), expected[:3])
 
 
+@pytest.mark.thorough
 @pytest.mark.inductor
 def test_saved_caches_spare_a_new_machine_the_compilation(tmp_path):
     scope, expected = exported()

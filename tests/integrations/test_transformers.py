@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import re
+import warnings
 import weakref
 
 import huggingface_hub
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import fp8_fx
+from fp8_fx.compat.dynamo import backend_of
 from fp8_fx.weights.tensor import FP8Weight
 from tests.checkpoint.helpers import SAMPLES, bits, logits, settings
 from tests.helpers import assert_matches, compiled, schemes, simulate
@@ -79,11 +81,32 @@ def test_generate_with_a_static_cache_compiles_with_our_backend(source):
     model, prompt = with_config(source), tiny.tokens()[:1]
     options = {"max_new_tokens": 3, "do_sample": False}
     expected = model.generate(prompt, **options)
-    config = transformers.CompileConfig(mode="default")
+    config = transformers.CompileConfig(backend="fp8_fx", mode="default")
     config._compile_all_devices = True  # transformers compiles only on a GPU otherwise.
     got = model.generate(prompt, cache_implementation="static", compile_config=config, **options)
     assert torch.equal(got, expected)
     assert schemes(model)["model.layers.0.mlp.up_proj"] == "rowwise"
+
+
+def test_a_compile_config_keeps_its_backend_and_none_means_ours():
+    model = fp8_fx.quantize_(tiny.llama())
+    assert backend_of(model.get_compiled_call(None)).__module__.startswith("fp8_fx.")
+    with pytest.warns(UserWarning, match="nothing is fused"):
+        step = model.get_compiled_call(transformers.CompileConfig(backend="inductor"))
+    assert backend_of(step) is None
+
+
+@pytest.mark.parametrize(
+    "option", [{"safe_serialization": False}, {"save_original_format": False}, {"unknown": 1}]
+)
+def test_a_save_option_that_cannot_be_followed_is_named(option, tmp_path):
+    model = fp8_fx.quantize_(tiny.llama())
+    with pytest.warns(UserWarning, match=f"cannot follow the option '{next(iter(option))}'"):
+        model.save_pretrained(tmp_path, **option)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fp8_fx")
+        model.save_pretrained(tmp_path, safe_serialization=True, state_dict=None, token="a token")
+    assert bits(fp8_fx.from_pretrained(tmp_path)) == bits(model)
 
 
 def test_arguments_reach_the_model(source):
@@ -216,6 +239,7 @@ def test_experts_that_are_saved_one_by_one_are_not_skipped_in_silence(tmp_path):
         model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
 
 
+@pytest.mark.quick_cases(r"llama4")
 @pytest.mark.parametrize("build", [tiny.llama4, tiny.dbrx, tiny.jetmoe])
 @torch.no_grad()
 def test_experts_of_their_own_kind_are_converted(build):

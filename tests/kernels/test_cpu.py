@@ -13,7 +13,9 @@ from torch import nn
 import fp8_fx
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels import cpu, reference
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.cpu import build, runners
+from fp8_fx.kernels.cpu.runners import cpu_runner
 from fp8_fx.kernels.problem import Operands, Problem
 from fp8_fx.ops import dispatch
 from fp8_fx.tuning.check import mismatch
@@ -23,17 +25,17 @@ from tests.kernels.cases import CASES
 
 CPU = torch.device("cpu")
 BUILDS = pytest.mark.parametrize(
-    "flags", [cpu.FLAGS, (*cpu.FLAGS, "-DPORTABLE")], ids=["native", "portable"]
+    "flags", [build.FLAGS, (*build.FLAGS, "-DPORTABLE")], ids=["native", "portable"]
 )
 
 
 @BUILDS
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_both_paths_match_the_reference(case, flags, monkeypatch):
-    monkeypatch.setattr(cpu, "_PIECE", 1)  # Several pieces, even for a small weight.
+    monkeypatch.setattr(runners, "_PIECE", 1)  # Several pieces, even for a small weight.
     for M in (1, 128):
         problem = dataclasses.replace(case.problem, M=M)
-        assert mismatch(problem, case.size, CPU, cpu.runner(problem, flags)) is None
+        assert mismatch(problem, case.size, CPU, cpu_runner(problem, flags)) is None
 
 
 def identity(setting, K, dtype):
@@ -53,7 +55,7 @@ def test_inputs_round_as_in_the_reference(setting, dtype):
     x = (torch.randn(64, 160) * torch.randn(64, 160).mul(3).exp().clamp(max=1e4)).to(dtype)
     scale = torch.tensor([0.01]) if setting.has_tensor_scale else None
     operands = Operands(x, biases=[None], x_scale=scale).with_weights(weights)
-    got, expected = cpu.runner(problem)(operands), reference.linear(problem, operands)
+    got, expected = cpu_runner(problem)(operands), reference.linear(problem, operands)
     torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
 
 
@@ -67,7 +69,7 @@ def test_every_finite_code_decodes_exactly(scheme, flags):
     )
     operands = Operands(torch.eye(512), biases=[None]).with_weights([weight])
     torch.testing.assert_close(
-        cpu.runner(problem, flags)(operands)[0], weight.dequantize().T, rtol=2e-7, atol=0
+        cpu_runner(problem, flags)(operands)[0], weight.dequantize().T, rtol=2e-7, atol=0
     )
 
 
@@ -80,14 +82,14 @@ def test_outputs_round_as_torch_does(dtype):
     problem = Problem(M=1, K=1, Ns=(len(biases),), dtype=dtype, biases=(torch.float32,))
     weight = problem.format.quantize(torch.zeros(len(biases), 1))
     operands = Operands(torch.zeros(1, 1).bfloat16(), biases=[biases]).with_weights([weight])
-    (y,) = cpu.runner(problem)(operands)
+    (y,) = cpu_runner(problem)(operands)
     torch.testing.assert_close(y[0], biases.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_the_reference_runs_with_a_warning(compiler, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
+    monkeypatch.setattr(build, "load_kernels", build.load_kernels.__wrapped__)
     monkeypatch.setattr(dispatch, "choices", {})
     layer, x = nn.Linear(32, 8), torch.randn(3, 32)
     expected = simulate(layer, x)
@@ -120,9 +122,9 @@ def test_flushing_denormals_changes_nothing(scheme, tokens, flags):
     weight = setting.weight_format.quantize(uneven / uneven.abs().max())
     scale = setting.input_format.tensor_scale(x) if setting.has_tensor_scale else None
     operands = Operands(x, biases=[None], x_scale=scale).with_weights([weight])
-    (usual,) = cpu.runner(problem, flags)(operands)
+    (usual,) = cpu_runner(problem, flags)(operands)
     with flushing_denormals():
-        (flushed,) = cpu.runner(problem, flags)(operands)
+        (flushed,) = cpu_runner(problem, flags)(operands)
     assert torch.equal(flushed, usual) and usual.any()
     torch.testing.assert_close(usual, reference.linear(problem, operands)[0], rtol=0, atol=2**-24)
 
@@ -130,19 +132,21 @@ def test_flushing_denormals_changes_nothing(scheme, tokens, flags):
 @pytest.mark.parametrize("compiler", ["", "env g++"])
 def test_the_compiler_may_be_unnamed_or_have_a_wrapper(compiler, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
+    monkeypatch.setattr(build, "load_kernels", build.load_kernels.__wrapped__)
     problem = Problem(M=4, K=32, Ns=(8,))
-    assert mismatch(problem, Size(4), CPU, cpu.runner(problem)) is None
+    assert mismatch(problem, Size(4), CPU, cpu_runner(problem)) is None
 
 
+@pytest.mark.thorough
 def test_the_cache_may_be_the_current_folder_and_a_damaged_build_is_replaced(tmp_path):
     # Another process, because loading a damaged library would kill this one.
     script = """
 import os, pathlib
-from fp8_fx.kernels import cpu, problem
+from fp8_fx.kernels import problem
+from fp8_fx.kernels.cpu.build import FLAGS, load_kernels
 
 def build():
-    return cpu.library.__wrapped__(problem.Problem(K=1, Ns=()).format, (*cpu.FLAGS, "-O0"))
+    return load_kernels.__wrapped__(problem.Problem(K=1, Ns=()).format, (*FLAGS, "-O0"))
 
 build()
 (file,) = pathlib.Path().glob("*.so")

@@ -7,11 +7,13 @@ import torch
 
 from benchmarks.cases import BF16, F32, GATE, Case, using
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.kernels import counters, reference
+from fp8_fx.kernels import reference
 from fp8_fx.kernels.devices import gpu_of
-from fp8_fx.kernels.launch import Fused, Split
+from fp8_fx.kernels.launch import counters
+from fp8_fx.kernels.launch.fused import Fused
+from fp8_fx.kernels.launch.split import Split
+from fp8_fx.kernels.launch.tiles import candidate_tiles
 from fp8_fx.kernels.problem import Operands
-from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import candidates

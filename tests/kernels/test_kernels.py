@@ -10,10 +10,15 @@ from benchmarks.cases import BF16, F32, GPUS, GROUPED, Case, using
 from fp8_fx import ops
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels import counters, launch, reference
+from fp8_fx.kernels import reference
 from fp8_fx.kernels.devices import H100, gpu_of
+from fp8_fx.kernels.launch.dequantizer import DequantizeArguments, Dequantizer
+from fp8_fx.kernels.launch.fused import Fused, LinearArguments
+from fp8_fx.kernels.launch.quantizer import QuantizeArguments, Quantizer
+from fp8_fx.kernels.launch.split import Split
+from fp8_fx.kernels.launch.tiles import candidate_tiles, count_tiles
 from fp8_fx.kernels.problem import Operands
-from fp8_fx.kernels.tiles import candidate_tiles, count_tiles
+from fp8_fx.kernels.triton import counter_layout
 from fp8_fx.tuning.check import mismatch
 from fp8_fx.tuning.probe import Size, exact_operands
 from fp8_fx.tuning.select import candidates
@@ -28,9 +33,12 @@ interpreter_only = pytest.mark.skipif(HAS_GPU, reason="needs the interpreter")
 
 
 def fused(case, gpu=SMALL_GPU):
-    return launch.Fused(case.problem, gpu, candidate_tiles(case.problem, gpu)[0])
+    return Fused(case.problem, gpu, candidate_tiles(case.problem, gpu)[0])
 
 
+@pytest.mark.quick_cases(
+    r"(decode|few-no|weight-only|tensorwise|e4m3|experts-few|rms-decode).*|many|.*-few-.*"
+)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_candidate_matches_the_reference(case):
     runners = candidates(case.problem, SMALL_GPU, "auto")
@@ -38,12 +46,12 @@ def test_every_candidate_matches_the_reference(case):
     faults = {
         name: mismatch(case.problem, case.size, DEVICE, runner) for name, runner in runners.items()
     }
-    assert faults == dict.fromkeys(runners)
+    assert runners and faults == dict.fromkeys(runners)
 
 
 def test_the_cases_reach_every_variant():
     builds = [
-        launch.Fused(case.problem, replace(H100, processors=4), tile).config
+        Fused(case.problem, replace(H100, processors=4), tile).config
         for case in CASES
         for tile in candidate_tiles(case.problem, replace(H100, processors=4))
     ]
@@ -78,7 +86,7 @@ def test_the_cases_reach_every_variant():
         ("few-long-odd-rows", F32, Setting("int8")),
     ],
 )
-@pytest.mark.parametrize("path", [launch.Fused, launch.Split])
+@pytest.mark.parametrize("path", [Fused, Split])
 def test_codes_match_bit_for_bit(monkeypatch, path, name, dtype, setting):
     if SMALL_GPU.arch == "sm_89":
         pytest.skip("this card casts through fp16")
@@ -119,7 +127,7 @@ def test_fused_is_one_launch_and_split_is_two(monkeypatch, name):
     launches = record_launches(monkeypatch)
     fused(case)(operands)
     assert [each.name for each in launches] == ["fp8_linear"]
-    launch.Split(case.problem, SMALL_GPU, candidate_tiles(case.problem, SMALL_GPU)[0])(operands)
+    Split(case.problem, SMALL_GPU, candidate_tiles(case.problem, SMALL_GPU)[0])(operands)
     assert [each.name for each in launches[1:]] == ["fp8_quantize", "fp8_linear"]
 
 
@@ -128,17 +136,18 @@ def test_fused_is_one_launch_and_split_is_two(monkeypatch, name):
 def test_shuffled_programs_reuse_their_flags(monkeypatch, name):
     from tests.interpreter import reorder_programs
 
-    case, shared = BY_NAME[name], torch.zeros(counters.SIZE, dtype=torch.int32)
-    monkeypatch.setattr(launch, "counters_for", lambda device: shared)
+    case, shared = BY_NAME[name], torch.zeros(counter_layout.SIZE, dtype=torch.int32)
+    monkeypatch.setattr("fp8_fx.kernels.launch.fused.counters_for", lambda device: shared)
     for seed in range(3):
         with monkeypatch.context() as patch:
             reorder_programs(patch, seed)
             assert mismatch(case.problem, case.size, DEVICE, fused(case)) is None
         side = (seed + 1) % 2
-        assert (shared[0], shared[counters.DONE + side]) == (side, 0)
-        assert not shared[counters.TILE_COUNTERS :].any()
+        assert (shared[0], shared[counter_layout.DONE + side]) == (side, 0)
+        assert not shared[counter_layout.TILE_COUNTERS :].any()
 
 
+@pytest.mark.quick_cases(r"many-odd.*")
 @interpreter_only
 @pytest.mark.parametrize(
     "name, tokens", [("many-odd", 200), ("many-siblings-aligned", 140), ("many-bounded", 8400)]
@@ -148,16 +157,13 @@ def test_lazy_programs_in_any_order_leave_their_counters_clear(monkeypatch, name
 
     case, shared = (
         replace(BY_NAME[name], tokens=tokens),
-        torch.zeros(counters.SIZE, dtype=torch.int32),
+        torch.zeros(counter_layout.SIZE, dtype=torch.int32),
     )
-    monkeypatch.setattr(launch, "counters_for", lambda device: shared)
+    monkeypatch.setattr("fp8_fx.kernels.launch.fused.counters_for", lambda device: shared)
     reorder_programs(monkeypatch, 0)
     tile = next(each for each in candidate_tiles(case.problem, SMALL_GPU) if each.lazy_input)
     tile = replace(tile, BLOCK_M=64)  # With 8,400 tokens, a band then has two tiles.
-    assert (
-        mismatch(case.problem, case.size, DEVICE, launch.Fused(case.problem, SMALL_GPU, tile))
-        is None
-    )
+    assert mismatch(case.problem, case.size, DEVICE, Fused(case.problem, SMALL_GPU, tile)) is None
     assert not shared.any()
 
 
@@ -298,13 +304,13 @@ def test_split_k_never_needs_more_counters_than_there_are(arch):
     for scheme, M, N, dtype in product(SCHEMES, (1, 256, 4096, 10**6), (64, 4096), (BF16, F32)):
         case = Case("", M, 8192, (N,), dtype, using(scheme))
         for tile in candidate_tiles(case.problem, GPUS[arch]):
-            room = counters.LAZY - counters.TILE_COUNTERS
+            room = counter_layout.LAZY - counter_layout.TILE_COUNTERS
             assert tile.split_k == 1 or count_tiles(M, (N,), tile) <= room
 
 
 def test_amd_gets_another_build_for_a_storage_of_two_gibibytes(monkeypatch):
     case, builds = Case("", 2, 4096, (4096,)), []
-    monkeypatch.setattr(launch.Fused.kernel, "run", lambda *_, **__: builds.append(1) or "a build")
+    monkeypatch.setattr(Fused.kernel, "run", lambda *_, **__: builds.append(1) or "a build")
     launcher = fused(case, GPUS["gfx942"])
     for M in (2, 2**18):
         launcher(
@@ -313,3 +319,11 @@ def test_amd_gets_another_build_for_a_storage_of_two_gibibytes(monkeypatch):
             )
         )
     assert len(builds) == len(launcher.builds) == 2
+
+
+@pytest.mark.parametrize(
+    "arguments, launcher",
+    [(LinearArguments, Fused), (QuantizeArguments, Quantizer), (DequantizeArguments, Dequantizer)],
+)
+def test_named_arguments_are_in_the_order_of_their_kernels_parameters(arguments, launcher):
+    assert list(arguments._fields) == launcher.kernel.arg_names

@@ -37,8 +37,9 @@ INSTRUCTIONS = {
 PROBLEM_OF = {case.name: case.problem for case in BUILDS}
 # A build takes seconds, so by default each card gets what is particular to it.
 SAMPLES = {
+    "smallest": {"sm_90": "decode-qkv|prefill-qkv"},
     "hopper": {
-        "sm_90": "decode-.*|prefill-(qkv|gated)|split|weight-only-decode|norm|rms-decode"
+        "sm_90": "decode-(?!qkv).*|prefill-gated|split|weight-only-decode|norm|rms-decode"
         "|ada-prefill|(blockwise|nvfp4)-(decode|prefill)|mxfp8-decode"
         "|int8-decode|experts-rowwise-many|experts-blockwise-few"
     },
@@ -73,6 +74,7 @@ def machine_code(patterns, *options):
     return json.loads(python(*arguments, TRITON_INTERPRET="0"))
 
 
+@pytest.mark.quick_cases(r"smallest")
 @pytest.mark.parametrize(
     "patterns, options",
     [
@@ -104,6 +106,7 @@ def test_builds_use_tensor_cores_fit_and_do_not_spill(patterns, options):
             check_product(arch, case.name, next(iter(builds[case.name].values())))
 
 
+@pytest.mark.thorough
 def test_what_the_untimed_candidates_are_for():
     patterns = {"sm_90": "prefetching|lazy", "sm_100": "swizzled", "sm_75": "weight-only-decode"}
     builds = {

@@ -11,6 +11,7 @@ from tests.helpers import assert_matches, compiled, fp8_calls, record_launches, 
 from tests.models import tiny
 
 
+@pytest.mark.quick_cases(r"(qwen2|gpt2|vit).*False")
 @pytest.mark.parametrize("converted", [False, True])
 @pytest.mark.parametrize(
     "build, layers, fusions",
@@ -46,6 +47,7 @@ def test_a_gated_mlp_makes_two():
     assert len(fp8_calls(fast)) == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.inductor
 @torch.no_grad()
 def test_qwen2_keeps_large_biases_exactly():
@@ -64,6 +66,7 @@ def test_qwen2_keeps_large_biases_exactly():
         assert torch.equal(output[0, 0], layer.bias)
 
 
+@pytest.mark.quick_cases(r"greedy")
 @pytest.mark.parametrize(
     "options",
     [

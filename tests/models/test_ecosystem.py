@@ -23,6 +23,7 @@ def expected_logits(model, x):
     return simulate(model, x, spared=spared).logits
 
 
+@pytest.mark.quick_cases(r"True")
 @pytest.mark.parametrize("mapped", [False, True])
 @torch.no_grad()
 def test_lora_is_followed_through_attach_merge_unmerge_and_swap(tmp_path, mapped):
@@ -86,6 +87,7 @@ def test_lora_on_a_converted_model_runs_trains_and_refuses_to_merge():
     assert_matches(model(x).logits, expected)
 
 
+@pytest.mark.thorough
 @torch.no_grad()
 def test_a_diffusion_transformer_block_by_block():
     model = diffusers.FluxTransformer2DModel(

@@ -70,6 +70,7 @@ def test_six_bits_close_most_of_the_gap(name):
     assert four - six >= 0.6 * (four - eight)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name, layers", [(GPT2, 48), pytest.param(SMOL, 210, marks=pytest.mark.accuracy)]
 )
@@ -107,6 +108,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", [x if "whisper" in x else pytest.param(x, marks=pytest.mark.slow) for x in OTHERS]
 )

@@ -72,6 +72,7 @@ def with_lora(model):
     return peft.get_peft_model(model, config).eval()
 
 
+@pytest.mark.quick_cases(r"<lambda>")
 @pytest.mark.parametrize(
     "build", [pytest.param(tiny.llama, marks=pytest.mark.inductor), lambda: with_lora(tiny.qwen2())]
 )
@@ -88,6 +89,7 @@ MODELS = {
 }
 
 
+@pytest.mark.quick_cases(r"peft.*")
 @pytest.mark.pretrained
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)

@@ -61,6 +61,7 @@ def test_multihead_attention(monkeypatch, call, converted):
     assert list(schemes(fast).values()) == ["rowwise"] * (4 if "kdim" in build else 2)
 
 
+@pytest.mark.quick_cases(r".*False")
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
     "masks",

@@ -49,6 +49,7 @@ def expected(model, x, owners, scheme="rowwise"):
     )
 
 
+@pytest.mark.quick_cases(r".*rowwise")
 @pytest.mark.parametrize("scheme", ["rowwise", "blockwise"])
 @pytest.mark.parametrize("form", FORMS)
 @torch.no_grad()
@@ -148,6 +149,7 @@ class ExpertSimulation(TorchFunctionMode):
         return torch.cat([fp8_linear(x, weight.T, None, self.scheme) for x, weight in pairs])
 
 
+@pytest.mark.quick_cases(r"(mixtral|qwen).*")
 @pytest.mark.parametrize(
     "name, implementation, scheme, convert",
     [

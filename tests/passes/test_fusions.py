@@ -135,6 +135,7 @@ STEPS = {
 step = st.tuples(st.sampled_from([*STEPS, *["linear"] * 5]), *[st.integers(0, 3)] * 3)
 
 
+@pytest.mark.thorough
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(st.lists(step, min_size=2, max_size=9), st.integers(0, 9))
 def test_random_graphs_equal_the_reference_applied_module_by_module(program, extra):

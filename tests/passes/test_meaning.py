@@ -225,6 +225,7 @@ def random_source(dice):
     return "\n".join([*lines, f"return {names[-1]} + {dice.choice(names)} + v"])
 
 
+@pytest.mark.quick_cases(r"\d")
 @pytest.mark.parametrize("seed", range(60))
 def test_random_programs(seed):
     dice, grad = random.Random(seed), seed % 2 == 1

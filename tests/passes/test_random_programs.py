@@ -110,6 +110,7 @@ def fusions_in(seed, dynamic):
     return {fusion for layer in layers.values() for fusion in layer.fused}
 
 
+@pytest.mark.quick_cases(r".*False")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 300, 15))]

@@ -11,7 +11,8 @@ import torch
 import triton
 
 from benchmarks.machine_code import compiling_for
-from fp8_fx.kernels import counters, launch, launcher, norm
+from fp8_fx.kernels.launch import launcher
+from fp8_fx.kernels.triton import counter_layout, norm
 from tests.ptx.executor.global_memory import GlobalMemory
 from tests.ptx.executor.kernel import Kernel
 from tests.ptx.executor.scheduler import Launch
@@ -31,13 +32,13 @@ class Bridge:
     def __init__(self, gpu, seed, resident, edit):
         self.gpu, self.resident, self.edit = gpu, resident, edit
         self.dice = random.Random(seed)
-        self.counters = torch.zeros(counters.SIZE, dtype=torch.int32)
+        self.counters = torch.zeros(counter_layout.SIZE, dtype=torch.int32)
         self.records = []
 
     def launch(self, launcher_object, operands):
         """In place of `Launcher.launch`."""
-        made = _, written = launcher_object.allocate(operands)
-        programs, arguments = launcher_object.arguments(operands, made, launcher._typed)
+        sizes, written = launcher_object.allocate(operands)
+        programs, arguments = launcher_object.arrange(operands, sizes, written, launcher.as_tensor)
         options = {"grid": (programs,), "warmup": True, **launcher_object.options}
         build = launcher_object.kernel.run(*arguments, **options)
         self.execute(build, programs, arguments, written)
@@ -75,7 +76,7 @@ def executing(gpu, seed=0, resident=3, edit=lambda ptx: ptx):
         # This restores the driver. Asking for the active one would look for a GPU.
         patch.setattr(driver, "_active", driver._active)
         patch.setattr(launcher.Launcher, "launch", lambda *arguments: bridge.launch(*arguments))
-        patch.setattr(launch, "counters_for", lambda *_: bridge.counters)
+        patch.setattr("fp8_fx.kernels.launch.fused.counters_for", lambda *_: bridge.counters)
         patch.setattr(norm.fp8_add_rms_norm, "run", launch_norm)
         with compiling_for(gpu):
             yield bridge

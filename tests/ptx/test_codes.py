@@ -9,10 +9,11 @@ import torch
 from benchmarks.cases import BF16, F16, F32, GPUS
 from fp8_fx.formats.format import E4M3
 from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels.launch import Fused, Quantizer
-from fp8_fx.kernels.library import Dequantized
+from fp8_fx.kernels.launch.cublas import Dequantized
+from fp8_fx.kernels.launch.fused import Fused
+from fp8_fx.kernels.launch.quantizer import Quantizer
+from fp8_fx.kernels.launch.tiles import candidate_tiles
 from fp8_fx.kernels.problem import Operands, Problem
-from fp8_fx.kernels.tiles import candidate_tiles
 from tests.ptx.bridge import executing
 from tests.ptx.runs import ARCHS, CPU, can_run, sampled
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import triton.language as tl
 
-from fp8_fx import kernels
+from fp8_fx.kernels import triton as kernels
 from tests.ptx.runs import SAMPLE, named, sample_outcome
 
 pytestmark = pytest.mark.ptx

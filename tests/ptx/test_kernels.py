@@ -8,7 +8,11 @@ import triton
 
 from benchmarks.cases import BF16, F16, F32, GPUS
 from fp8_fx.formats.schemes import SCHEMES
-from fp8_fx.kernels import counters, launch, norm, reference
+from fp8_fx.kernels import reference
+from fp8_fx.kernels.launch import fused
+from fp8_fx.kernels.launch.fused import Fused
+from fp8_fx.kernels.launch.norm import NormTensors, launch_norm
+from fp8_fx.kernels.triton import counter_layout, norm
 from fp8_fx.tuning.probe import Size, exact_operands
 from tests.kernels.cases import CASES
 from tests.ptx.bridge import executing
@@ -67,7 +71,7 @@ def test_the_sample_reaches_every_scheme_card_and_variant():
     assert {run.arch for run in SAMPLE} == set(ARCHS)
     runners = [run.runner() for run in SAMPLE]
     assert {type(runner).__name__ for runner in runners} == {"Fused", "Split", "Dequantized"}
-    configs = [runner.config for runner in runners if isinstance(runner, launch.Fused)]
+    configs = [runner.config for runner in runners if isinstance(runner, Fused)]
     assert {config.quantizers for config in configs} == {"each", "all", "lazy", "none"}
     assert {config.grouped for config in configs if config.experts} == {True, False}
     assert {config.norm.centered for config in configs if config.norm} == {True, False}
@@ -95,8 +99,8 @@ def test_launches_reuse_their_counters_however_many_programs_are_resident(run):
             bridge.resident = resident
             assert run.mismatch(seed=seed) is None
             side = int(bridge.counters[0])
-            assert side in (0, 1) and bridge.counters[counters.DONE + side] == 0
-            assert not bridge.counters[counters.TILE_COUNTERS :].any()
+            assert side in (0, 1) and bridge.counters[counter_layout.DONE + side] == 0
+            assert not bridge.counters[counter_layout.TILE_COUNTERS :].any()
 
 
 def test_different_kernels_share_one_streams_counters():
@@ -114,7 +118,7 @@ def test_different_kernels_share_one_streams_counters():
 def test_lazy_bands_of_several_tiles():
     run = named("sm_89", "many-bounded", "lazy_input")
     run.case = replace(run.case, tokens=8400)  # There are more tiles of 64 tokens than bands.
-    runner = launch.Fused(run.case.problem, run.gpu, replace(run.runner().tile, BLOCK_M=64))
+    runner = Fused(run.case.problem, run.gpu, replace(run.runner().tile, BLOCK_M=64))
     with executing(run.gpu, resident=5) as bridge:
         assert run.mismatch(runner) is None
     assert not bridge.counters.any()
@@ -151,7 +155,7 @@ def test_bias_residual_and_norm(arch, width, dtype, has_vectors):
     bias, weight = (torch.randn(width).to(dtype) if has_vectors else None for _ in range(2))
     normed, total = torch.empty(3, width), torch.empty_like(y)
     with executing(GPUS[arch]):
-        norm.launch([y, bias, residual, weight, normed, total], 0.5)
+        launch_norm(NormTensors(y, bias, residual, weight, normed, total), 0.5)
     expected = reference.add_rms_norm(y, bias, residual, weight, 0.5, F32, dtype)
     torch.testing.assert_close(normed, expected[0])
     assert torch.equal(total, expected[1])
@@ -160,7 +164,7 @@ def test_bias_residual_and_norm(arch, width, dtype, has_vectors):
 def test_the_bridge_leaves_triton_and_the_launchers_as_they_were():
     def state():
         run_norm = norm.fp8_add_rms_norm.run
-        return triton.runtime.driver._active, launch.Fused.launch, launch.counters_for, run_norm
+        return triton.runtime.driver._active, Fused.launch, fused.counters_for, run_norm
 
     before = state()
     with pytest.raises(Fault), executing(GPUS["sm_90"]):

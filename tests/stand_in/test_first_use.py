@@ -10,9 +10,9 @@ import fp8_fx
 from benchmarks.cases import BF16, GATE, Case, using
 from fp8_fx import cli, ops
 from fp8_fx.formats.schemes import SCHEMES
-from fp8_fx.kernels import counters
 from fp8_fx.kernels.devices import gpu_of
-from fp8_fx.kernels.launcher import Launcher
+from fp8_fx.kernels.launch import counters
+from fp8_fx.kernels.launch.launcher import Launcher
 from fp8_fx.tuning import select, store, tuner
 from fp8_fx.tuning.probe import exact_operands
 from tests.helpers import python

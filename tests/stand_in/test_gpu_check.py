@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks import cells, gpu, gpu_check
-from fp8_fx.kernels import linear
+from fp8_fx.kernels.triton import linear
 from tests.stand_in.helpers import CUDA
 
 PARTS = [part for parts in gpu_check.COMMANDS.values() for part in parts]

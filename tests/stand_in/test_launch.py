@@ -6,7 +6,7 @@ import triton
 
 from benchmarks.cases import ADA, BF16, GROUPED, Case, using
 from fp8_fx.kernels.devices import gpu_of
-from fp8_fx.kernels.launcher import Launcher
+from fp8_fx.kernels.launch.launcher import Launcher
 from fp8_fx.tuning.probe import exact_operands
 from fp8_fx.tuning.select import candidates
 from tests.kernels.cases import CASES

@@ -15,11 +15,12 @@ import triton
 import fp8_fx
 from benchmarks.cases import GPUS
 from fp8_fx.backend import decisions
-from fp8_fx.kernels import devices, library, reference
+from fp8_fx.kernels import devices, reference
 from fp8_fx.kernels.devices import H100
-from fp8_fx.kernels.launch import Fused
+from fp8_fx.kernels.launch import cublas
+from fp8_fx.kernels.launch.fused import Fused
+from fp8_fx.kernels.launch.tiles import candidate_tiles
 from fp8_fx.kernels.problem import Problem, bucket
-from fp8_fx.kernels.tiles import candidate_tiles
 from fp8_fx.ops import dispatch
 from fp8_fx.reporting import gathering
 from fp8_fx.tuning import select, store, tuner
@@ -116,6 +117,7 @@ def test_running_out_of_memory_while_timing(monkeypatch):
     assert chosen.name == "fused a"
 
 
+@pytest.mark.thorough
 def test_choices_are_stored_in_an_ascii_locale():
     script = (
         "from fp8_fx.tuning import store; name = 'fused 16\\xd764';"
@@ -179,11 +181,11 @@ def test_a_token_count_that_cublas_refuses_goes_to_triton(monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
 
-    monkeypatch.setattr(library, "scaled_mm", refuse)
+    monkeypatch.setattr(cublas, "scaled_mm", refuse)
     problem = replace(PROBLEM, input_dtype=torch.float8_e4m3fn)
     operands = exact_operands(problem, Size(3), CPU)
     with pytest.warns(UserWarning, match="cuBLAS refused"):
-        (y,) = library.ScaledMM(problem, H100).backed_by(RIGHT)(operands)
+        (y,) = cublas.ScaledMM(problem, H100).backed_by(RIGHT)(operands)
     assert torch.equal(y, RIGHT(operands)[0])
 
 

@@ -1,0 +1,92 @@
+"""The JSON files that describe a saved model to its library."""
+
+import copy
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from fp8_fx.checkpoint import files, huggingface
+from fp8_fx.compat.hosts import DIFFUSERS_CLASS_KEY
+from fp8_fx.model.catalog import join
+from fp8_fx.model.defaults import is_diffusers, is_pretrained
+from fp8_fx.warning import warn
+from fp8_fx.weights.convert import ADDED_BIAS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+
+
+@dataclass
+class Description:
+    documents: dict[str, dict[str, Any]] = field(default_factory=dict)  # by file name
+    undeclared_biases: list[str] = field(default_factory=list)  # The config cannot express them.
+
+    def write(self, folder: Path, quantization: dict[str, Any] | None) -> None:
+        for name, fields in self.documents.items():
+            if name == files.CONFIG:
+                fields = without_quantization(fields)
+                if quantization:
+                    fields["quantization_config"] = quantization
+            files.write_json(folder / name, fields)
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
+
+
+def describe(model: nn.Module, folder: Path) -> Description:
+    """For a save to `folder`, whose config stays if the model has none."""
+    if any(folder.glob(f"{Path(files.DIFFUSERS_WEIGHTS).stem}*")):
+        _check_beside_diffusers(model, folder)
+        return Description()
+    if is_pretrained(model):
+        return _of_transformers(model)
+    if is_diffusers(model):
+        return Description({files.CONFIG: _of_diffusers(model)})
+    return Description({files.CONFIG: files.read_json(folder / files.CONFIG)})
+
+
+def _of_transformers(model: "PreTrainedModel") -> Description:
+    config, described = copy.deepcopy(model.config), Description()
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    modules = model.named_modules()
+    biases = {join(path, "bias") for path, module in modules if getattr(module, ADDED_BIAS, False)}
+    if biases:
+        described.undeclared_biases = sorted(huggingface.declare_biases(model, config, biases))
+    described.documents[files.CONFIG] = json.loads(config.to_json_string())
+    if model.can_generate():
+        generation = json.loads(model.generation_config.to_json_string())
+        described.documents[files.GENERATION_CONFIG] = generation
+    return described
+
+
+def _of_diffusers(model: Any) -> dict[str, Any]:
+    return json.loads(model.to_json_string()) | {DIFFUSERS_CLASS_KEY: type(model).__name__}
+
+
+def _check_beside_diffusers(model: nn.Module, folder: Path) -> None:
+    """diffusers must go on loading its own weights there, so the config cannot change."""
+    theirs = files.read_json(folder / files.CONFIG)
+    if is_diffusers(model):
+        ours = _of_diffusers(model)
+    elif is_pretrained(model):
+        ours = {}
+    else:  # It has no config that could disagree.
+        ours = theirs
+    keys = [
+        DIFFUSERS_CLASS_KEY,
+        *(key for key in theirs if key in ours and not key.startswith("_")),
+    ]
+    if differing := [key for key in keys if ours.get(key) != theirs.get(key)]:
+        raise ValueError(
+            f"{folder} holds a diffusers model with another {differing[0]!r}. Save to a new folder."
+        )
+    warn(
+        f"fp8_fx keeps the weights that diffusers saved in {folder}, and diffusers goes on loading "
+        "those. fp8_fx.from_pretrained loads the new ones."
+    )

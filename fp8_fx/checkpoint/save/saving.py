@@ -1,0 +1,192 @@
+"""Write a model as safetensors, with the files that belong beside them."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fp8_fx.checkpoint import config_id, files, hub, huggingface, names
+from fp8_fx.checkpoint.quant_config import FORMAT_VERSION, OURS, any_expert
+from fp8_fx.checkpoint.save import configs, replacing, writing
+from fp8_fx.checkpoint.save.compressed_tensors import CompressedWriter
+from fp8_fx.checkpoint.sources import Source, sources_to_write
+from fp8_fx.compat.sharding import is_sharded
+from fp8_fx.formats.format import Quantized
+from fp8_fx.formats.schemes import Setting
+from fp8_fx.model.catalog import Catalog, Place, is_transposed
+from fp8_fx.model.defaults import is_pretrained
+from fp8_fx.warning import warn
+from fp8_fx.weights.tensor import FP8Weight
+
+
+class Content(NamedTuple):
+    """What to write for a tensor. Places that share a tensor share this object."""
+
+    setting: Setting | None
+    read: Callable[[int | None], Tensor | Quantized]  # the whole, or the expert of that number
+
+
+def save(
+    model: nn.Module,
+    path: Path,
+    max_shard_size: int | str | None = None,
+    given: Mapping[Place, Content] | None = None,
+    add_companions: Callable[[Path], None] | None = None,
+) -> None:
+    """`given` stands in for the model's own tensors.
+
+    `add_companions` writes the tokenizer and the like to a folder. By default, they are copied from
+    the model's source unless `path` has its own.
+    """
+    is_file = path.suffix == ".safetensors"
+    if is_file and max_shard_size is not None:
+        raise ValueError(f"Shards need a folder, and {path} is one file.")
+    limit = math.inf if max_shard_size is None else writing.parse_size(max_shard_size)
+    folder = path.parent if is_file else path
+    catalog = Catalog({"": model})
+    places = names.places_of(catalog)
+    contents = _contents(catalog, places, given or {})
+    described = configs.Description() if is_file else configs.describe(model, folder)
+    with writing.scratch_in(folder) as scratch:
+        shards = writing.Shards(scratch, limit)
+        compressed = CompressedWriter(shards.add)
+        ignored = _write_tensors(catalog, places, contents, compressed)
+        if described.undeclared_biases:
+            compressed.misread["drop these biases"] = described.undeclared_biases
+        quantization = compressed.config(ignored, is_pretrained(model) and bool(compressed.misread))
+        _warn(model, quantization, compressed)
+        if quantization and files.CONFIG in described.documents:
+            fields = configs.without_quantization(described.documents[files.CONFIG])
+            quantization[OURS][config_id.CONFIG_ID] = config_id.digest_of(fields)
+        # The weights hold their own description, so they can be read without the config.
+        header = {
+            "format_version": FORMAT_VERSION,
+            "quantization_config": quantization,
+            "exact_scales": compressed.exact_scales,
+        }
+        weights = shards.finish(path.name if is_file else files.WEIGHTS, {OURS: json.dumps(header)})
+        if is_file:
+            if quantization:
+                _warn_of_a_config_beside(path)
+            writing.flush(scratch)
+            writing.move_in(scratch, weights)
+            return
+        old = replacing.Existing(folder)
+        described.write(scratch, quantization)
+        if add_companions:
+            add_companions(scratch)
+        elif not old.own_tokenizer_files():
+            hub.copy_companions(model, scratch)
+        replacing.replace(old, scratch, weights)
+
+
+def _warn_of_a_config_beside(file: Path) -> None:
+    if file.name == files.WEIGHTS and (file.parent / files.CONFIG).exists():
+        warn(
+            f"fp8_fx leaves the {files.CONFIG} beside {file} as it is, so other readers may take "
+            "the new codes for values. Save to the folder to update both."
+        )
+
+
+def _contents(
+    catalog: Catalog, places: Mapping[str, Place], given: Mapping[Place, Content]
+) -> dict[str, Content]:
+    contents = {}
+    by_tensor: dict[int, Content] = {}
+    for name, place in places.items():
+        tensor = catalog.tensor_at(place)
+        if place in given:
+            contents[name] = given[place]
+        elif is_sharded(tensor):
+            raise ValueError(f"{name!r} is sharded. Save the model before sharding it.")
+        elif tensor.is_meta:
+            raise ValueError(f"{name!r} is on the meta device, so it has no values to save.")
+        else:
+            setting = tensor.setting if isinstance(tensor, FP8Weight) else None
+            content = Content(setting, functools.partial(_read, tensor))
+            contents[name] = by_tensor.setdefault(id(tensor), content)
+    return contents
+
+
+def _read(tensor: Tensor, expert: int | None) -> Tensor | Quantized:
+    if isinstance(tensor, FP8Weight):
+        return tensor.quantized if expert is None else tensor.quantized.expert(expert)
+    return tensor if expert is None else tensor[expert]
+
+
+def _write_tensors(
+    catalog: Catalog,
+    places: Mapping[str, Place],
+    contents: Mapping[str, Content],
+    compressed: CompressedWriter,
+) -> list[str]:
+    """Return the linears that are not quantized, as a config names them."""
+    model, linears = catalog.modules[""], dict(catalog.linears())
+    tensors = {name: catalog.tensor_at(place) for name, place in places.items()}
+    is_quantized = any(content.setting for content in contents.values())
+    sources, tied = sources_to_write(model, tensors, is_quantized), huggingface.tied_names(model)
+    ignored: list[str] = []
+    written: set[int] = set()
+    # A shared tensor is written once, under the name that the others follow.
+    for name in sorted(places, key=lambda name: name in tied):
+        content, source, place = contents[name], sources[name], places[name]
+        layers = [names.layer_of(entry) for entry in source.groups[0]]
+        targets = [*(map(any_expert, layers) if source.per_expert else layers), place.layer]
+        if place in linears and not content.setting:
+            ignored += targets
+        if id(content) in written:
+            continue
+        written.add(id(content))
+        module = catalog.modules[place.path]
+        parts = _parts(content, source, is_transposed(module, place.attribute))
+        if content.setting:
+            compressed.add(place.layer, parts, content.setting, targets)
+            if fault := _misreading(module, content.setting, source, name in tied):
+                compressed.misread[fault].append(place.layer)
+        else:
+            for key, part in parts:
+                compressed.write(key, part)
+    return ignored
+
+
+def _parts(content: Content, source: Source, transposed: bool) -> Iterator[tuple[str, Any]]:
+    """A tensor's parts, with their names on disk."""
+    if not source.per_expert:
+        yield source.entries[0].name, content.read(None)
+        return
+    for expert, group in enumerate(source.groups):
+        matrix, stop = content.read(expert), 0
+        for entry in group:
+            start, stop = stop, stop + entry.shape[0]
+            if isinstance(matrix, Quantized):
+                yield entry.name, matrix.channels(start, stop)
+            else:
+                yield entry.name, (matrix.mT if transposed else matrix)[start:stop]
+
+
+def _misreading(module: nn.Module, setting: Setting, source: Source, tied: bool) -> str | None:
+    """What transformers would get wrong about a weight, with no error."""
+    if source.per_expert and setting.weight_format.has_global_scale:
+        return "drop the global scales of these NVFP4 experts"
+    if not (source.per_expert or isinstance(module, nn.Linear)):
+        return "drop the scales of these, which are no nn.Linear"
+    return "use the embedding in place of these" if tied else None
+
+
+def _warn(
+    model: nn.Module, quantization: dict[str, Any] | None, compressed: CompressedWriter
+) -> None:
+    if quantization is None:
+        warn("fp8_fx saves no quantized weight. Call quantize_ first.")
+    if not is_pretrained(model):  # No other reader would build this model.
+        return
+    refusal = "are told to refuse this checkpoint, because they would"
+    notes = compressed.notes | {
+        f"{refusal} {fault}": layers for fault, layers in compressed.misread.items()
+    }
+    for note, layers in notes.items():
+        warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.")
