@@ -9,7 +9,7 @@ import torch
 from benchmarks.cases import BF16, F16, F32, GPUS
 from fp8_fx.formats.format import E4M3
 from fp8_fx.formats.schemes import SCHEMES, Setting
-from fp8_fx.kernels.launch.cublas import Dequantized
+from fp8_fx.kernels.launch.dequantizer import Dequantizer
 from fp8_fx.kernels.launch.fused import Fused
 from fp8_fx.kernels.launch.quantizer import Quantizer
 from fp8_fx.kernels.launch.tiles import candidate_tiles
@@ -104,8 +104,7 @@ def test_the_dequantizer_decodes_every_code_with_every_scale(arch, scheme):
     problem = problem_of(scheme, 128)
     weight = weight_of_all_codes(problem.format)
     with executing(GPUS[arch]):
-        operands = Operands(torch.empty(1, K)).with_weights([weight])
-        (got,) = Dequantized(problem, GPUS[arch]).launch(operands)
+        got = Dequantizer(problem, GPUS[arch])(weight, like=torch.empty(0))
     assert_same(got, weight.dequantize())
 
 
