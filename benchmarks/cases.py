@@ -106,6 +106,11 @@ BUILDS = [
             Case(f"{scheme}-gated", 4096, 4096, GATE_UP, options=using(scheme, **GATE)),
         ]
     ),
+    *(
+        Case(f"{scheme}-square-{name}", 1, 4096, (4096,), dtype, using(scheme))
+        for scheme in ("nvfp4_weight_only", "mxfp4_weight_only", "mxfp8_weight_only", "int8")
+        for name, dtype in (("bf16", BF16), ("f16", F16))
+    ),
     Case("weight-only-prefill-bf16", 4096, 4096, (4096,), options=using("weight_only")),
     Case("weight-only-middling", 256, 4096, (4096,), options=using("weight_only")),
     Case("prefetching", 1, 4096, QKV, candidate="prefetch"),

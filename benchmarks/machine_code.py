@@ -1,7 +1,8 @@
 """Compile the kernels for cards that need not be here, and read their machine code.
 
 `python -m benchmarks.machine_code sm_90 'sm_80=weight-only.*'` prints, for each build, how many
-instructions its main loop has for each tensor-core instruction (MMA). Fewer is better, but this
+instructions its main loop has, how many are for tensor cores (MMAs), and how many a thread runs for
+each of its weights. Fewer is better, but this
 is no timing. Run it without TRITON_INTERPRET.
 """
 
@@ -66,6 +67,7 @@ def facts(kernel: Any) -> dict[str, Any]:
         "loop_opcodes": sorted(
             {re.sub(r"^@\S+ ", "", x.strip()).split()[0].split(".")[0] for x in loop}
         ),
+        "barriers": len(re.findall(r"\bBAR\.SYNC|s_barrier", code)),
         "tma": "UTMALDG" in code,
         "prefetches": "CCTL.E.PF2" in code,
         # A wait that leaves one group of MMAs in flight.
@@ -95,9 +97,17 @@ def build(case: Case, gpu: GPU, every: bool) -> dict[str, list[dict[str, Any]]]:
     runners: Any = candidates(case.problem, gpu, "auto")
     names = [name for name in runners if re.search(case.candidate, name)]
     return {
-        name: [facts(kernel) for kernel in runners[name].build(operands)]
+        name: [facts(kernel) | _step(runners[name]) for kernel in runners[name].build(operands)]
         for name in (runners if every and not case.candidate else names[:1])
     }
+
+
+def _step(runner: Any) -> dict[str, float | None]:
+    """How many weights each thread has in one step of the main loop."""
+    if not hasattr(runner, "tile"):
+        return {"weights_a_step": None}
+    tile, matrices = runner.tile, 2 if runner.problem.gated else 1
+    return {"weights_a_step": matrices * tile.BLOCK_N * tile.BLOCK_K / (32 * tile.num_warps)}
 
 
 def cases_for(gpu: GPU, pattern: str) -> list[Case]:
@@ -135,15 +145,24 @@ def main() -> None:
     if arguments.json:
         print(json.dumps(results))
         return
-    print(
-        "| Card | Case | Candidate | Loop | MMAs | For each MMA | Spills |\n" + "| --- " * 7 + "|"
-    )
+    headings = [
+        "Card",
+        "Case",
+        "Candidate",
+        "Loop",
+        "MMAs",
+        "For each weight",
+        "Barriers",
+        "Spills",
+    ]
+    print(f"| {' | '.join(headings)} |\n" + "| --- " * len(headings) + "|")
     for arch, builds in results.items():
         for case, runners in builds.items():
             for name, (*_, last) in runners.items():
-                ratio = f"{last['loop'] / last['loop_mmas']:.1f}" if last["loop_mmas"] else ""
-                cells = [arch, case, name, last["loop"], last["loop_mmas"], ratio, last["spilled"]]
-                print(f"| {' | '.join(map(str, cells))} |")
+                weights = last.get("weights_a_step")
+                ratio = f"{last['loop'] / weights:.1f}" if weights else ""
+                counts = [last["loop"], last["loop_mmas"], ratio, last["barriers"], last["spilled"]]
+                print(f"| {' | '.join(map(str, [arch, case, name, *counts]))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,11 +38,11 @@ def recode(data, source, target, rounding=None):
 def run_ptx(asm, registers):
     def permute(a, b, selector):
         """Each nibble picks a byte of `b:a`, or with its top bit that byte's sign."""
-        result = np.zeros_like(a)
+        result = np.uint32(0)
         for at in range(4):
-            nibble = int(selector) >> 4 * at & 15
-            byte = (b if nibble & 4 else a) >> 8 * (nibble & 3) & 255
-            result |= ((byte >> 7) * 255 if nibble & 8 else byte) << 8 * at
+            nibble = selector >> 4 * at & 15
+            byte = np.where(nibble & 4, b, a) >> 8 * (nibble & 3) & 255
+            result = result | np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * at
         return result
 
     def fma(dtype, *words):
@@ -59,6 +59,7 @@ def run_ptx(asm, registers):
         "mov.b32": lambda a: a,
         "prmt.b32": permute,
         "shl.b32": np.left_shift,
+        "shr.u32": np.right_shift,
         "and.b32": np.bitwise_and,
         "lop3.b32": logic,
         "fma.rn.f16x2": functools.partial(fma, torch.float16),
@@ -100,13 +101,17 @@ def correct():
 
     def inline_asm(asm, constraints, args, dtype, is_pure, pack, **_):
         """Runs the few PTX instructions of the packed decode. A prefetch does nothing."""
-        asm, (source,) = getattr(asm, "value", asm), args
+        asm, source = getattr(asm, "value", asm), args[0]
         if asm.startswith("prefetch"):
             return source
-        words = np.ascontiguousarray(source.handle.data).view(np.uint32)
-        registers = run_ptx(asm, {"$2": words})
-        pairs = np.stack([registers["$0"], registers["$1"]], -1).view(np.uint16)
-        handle = interpreter.TensorHandle(pairs.reshape(source.handle.data.shape), dtype)
+        # Each run of the assembly takes `pack` elements of every operand, in 32-bit registers.
+        groups = [np.ascontiguousarray(x.handle.data).reshape(-1, pack) for x in args]
+        operands = np.concatenate([group.view(np.uint32) for group in groups], 1).T
+        results = constraints.count("=")
+        registers = run_ptx(asm, {f"${results + at}": words for at, words in enumerate(operands)})
+        words = np.stack([registers[f"${at}"] for at in range(results)], -1)
+        bits = words.view(f"u{dtype.primitive_bitwidth // 8}")
+        handle = interpreter.TensorHandle(bits.reshape(source.handle.data.shape), dtype)
         if dtype == tl.float16:
             handle.data = handle.data.view(np.float16)
         return tl.tensor(handle, tl.block_type(dtype, source.shape))

@@ -130,8 +130,9 @@ def candidates(problem: Problem, gpu: GPU, kernel: str) -> dict[str, Candidate]:
 def _tiles_for_split(tiles: list[Tile]) -> list[Tile]:
     """The best two and the swizzled ones, without the switches of a launch that quantizes."""
     bare = [replace(tile, private_input=False, lazy_input=False, prefetch=False) for tile in tiles]
-    distinct = list(dict.fromkeys(bare))
-    return distinct[:2] + [tile for tile in distinct if tile.swizzled]
+    default, *others = dict.fromkeys(bare)
+    wide = [tile for tile in others if tile.num_warps > 2]  # A narrow tile is built only once.
+    return [default, *wide[:1], *(tile for tile in others if tile.swizzled)]
 
 
 def choose_on_gpu(

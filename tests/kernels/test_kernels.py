@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from benchmarks.cases import BF16, F32, GPUS, GROUPED, Case, using
+from benchmarks.cases import BF16, F32, GATE, GATE_UP, GPUS, GROUPED, QKV, Case, using
 from fp8_fx import ops
 from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import SCHEMES, Setting
@@ -16,7 +16,7 @@ from fp8_fx.kernels.launch.dequantizer import DequantizeArguments, Dequantizer
 from fp8_fx.kernels.launch.fused import Fused, LinearArguments
 from fp8_fx.kernels.launch.quantizer import QuantizeArguments, Quantizer
 from fp8_fx.kernels.launch.split import Split
-from fp8_fx.kernels.launch.tiles import candidate_tiles, count_tiles
+from fp8_fx.kernels.launch.tiles import Tile, candidate_tiles, count_tiles
 from fp8_fx.kernels.problem import Operands
 from fp8_fx.kernels.triton import counter_layout
 from fp8_fx.tuning.check import mismatch
@@ -306,6 +306,33 @@ def test_split_k_never_needs_more_counters_than_there_are(arch):
         for tile in candidate_tiles(case.problem, GPUS[arch]):
             room = counter_layout.LAZY - counter_layout.TILE_COUNTERS
             assert tile.split_k == 1 or count_tiles(M, (N,), tile) <= room
+
+
+def test_lazy_input_cannot_go_with_split_k():
+    with pytest.raises(ValueError, match="lazy_input and split K"):
+        Tile(128, 128, 64, 8, 4, split_k=2, lazy_input=True)
+
+
+@pytest.mark.parametrize(
+    "arch, scheme, most",
+    [
+        ("sm_80", "int8", 38),
+        ("sm_80", "weight_only", 20),
+        ("sm_80", "nvfp4_weight_only", 17),
+        ("sm_90", "rowwise", 52),
+        ("sm_90", "int8", 50),
+        ("sm_90", "nvfp4", 40),
+        ("sm_90", "weight_only", 26),
+        ("sm_90", "nvfp4_weight_only", 22),
+    ],
+)
+def test_how_many_candidates_a_llama_builds_before_its_first_token(arch, scheme, most):
+    layers = [(4096, QKV, {}), (4096, (4096,), {}), (4096, GATE_UP, GATE), (14336, (4096,), {})]
+    cases = [
+        Case("", tokens, K, Ns, options=using(scheme, **options))
+        for tokens, (K, Ns, options) in product((512, 1), layers)
+    ]
+    assert sum(len(candidates(case.problem, GPUS[arch], "auto")) for case in cases) <= most
 
 
 def test_amd_gets_another_build_for_a_storage_of_two_gibibytes(monkeypatch):

@@ -41,10 +41,11 @@ SAMPLES = {
     "hopper": {
         "sm_90": "decode-(?!qkv).*|prefill-gated|split|weight-only-decode|norm|rms-decode"
         "|ada-prefill|(blockwise|nvfp4)-(decode|prefill)|mxfp8-decode"
-        "|int8-decode|experts-rowwise-many|experts-blockwise-few"
+        "|int8-(decode|square-bf16)|..fp4_weight_only-square.*|experts-rowwise-many|experts-blockwise-few"
     },
     "others": {
-        "sm_80": "weight-only-(decode|prefill-bf16)|(nvfp4|int8)_weight_only-decode|int8-prefill",
+        "sm_80": "weight-only-(decode|prefill-bf16)|(nvfp4|int8)_weight_only-decode|int8-prefill"
+        "|.*_weight_only-square.*",
         "sm_89": "prefill-(qkv|precise)|blockwise-decode",
         "sm_100": "prefill-qkv|nvfp4-(decode|prefill)",
         "sm_120": "decode-qkv|nvfp4-(decode|prefill)|mxfp4-few",
@@ -57,8 +58,16 @@ LONGEST_LOOPS = {
     ("sm_80", "weight-only-decode"): (260, 16),
     ("sm_80", "weight-only-prefill-bf16"): (460, 64),
     ("sm_80", "int8_weight_only-decode"): (270, 16),
-    ("sm_90", "nvfp4-prefill"): (330, 4),
+    ("sm_90", "nvfp4-prefill"): (270, 4),
     ("gfx942", "prefill-qkv"): (60, 8),
+}
+# The most instructions for each weight, in a loop for one token.
+DECODING_COSTS = {
+    ("sm_80", "nvfp4_weight_only"): 5.6,
+    ("sm_80", "mxfp4_weight_only"): 5.6,
+    ("sm_80", "mxfp8_weight_only"): 6.0,
+    ("sm_90", "nvfp4_weight_only"): 5.0,
+    ("sm_90", "mxfp4_weight_only"): 5.0,
 }
 
 
@@ -127,6 +136,10 @@ def check_product(arch, case, kernels):
     if (arch, case) in LONGEST_LOOPS:
         assert 0 < product["loop"] <= LONGEST_LOOPS[arch, case][0], (arch, case)
         assert product["loop_mmas"] == LONGEST_LOOPS[arch, case][1], (arch, case)
+    if "square" in case and (most := DECODING_COSTS.get((arch, problem.setting.scheme))):
+        assert 0 < product["loop"] / product["weights_a_step"] <= most, (arch, case)
+    if case.startswith("int8-square") and arch in ("sm_80", "sm_90"):
+        assert product["barriers"] <= 12, (arch, case)  # The rotation stays in registers.
     if (arch, case) == ("sm_89", "prefill-precise"):  # Each step's sum moves to fp32.
         assert "FADD" in product["loop_opcodes"]
     if (arch, case) == ("sm_90", "blockwise-prefill"):  # Its scales are pipelined.

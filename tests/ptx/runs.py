@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.cases import F16, GPUS, Case, using
+from benchmarks.cases import BF16, F16, GPUS, Case, using
 from fp8_fx.formats.schemes import SCHEMES
 from fp8_fx.tuning import check
 from fp8_fx.tuning.select import candidates
@@ -97,6 +97,20 @@ def _scheme_runs(in_sample):
             yield run
 
 
+def _candidate_runs():
+    """Tiles that only one card has."""
+    yield Run("sm_80", Case("int8-wide", 135, 864, (512,), options=using("int8")), "128×256×64")
+    yield shaped("sm_90", "int8", "many", "half_registers")
+    for scheme in ("int8", "weight_only"):
+        yield Run(
+            "sm_80", Case(f"{scheme}-narrow", 1, 864, (80,), options=using(scheme)), "warps=2"
+        )
+    for scheme in ("weight_only", "nvfp4"):
+        yield Run(
+            "sm_90", Case(f"{scheme}-tall", 270, 288, (144,), options=using(scheme)), "256×128×64"
+        )
+
+
 def _case_runs():
     """Each case runs on sm_90, whose code is the most unlike the others', and on one more card."""
     for index, case in enumerate(CASES):
@@ -125,9 +139,15 @@ SAMPLE = [
     named("sm_80", "weight-only-siblings"),
     named("sm_80", "weight-only-gated", "dequantized"),
     Run("sm_80", Case("int8_weight_only-f16", 3, 96, (70,), F16, using("int8_weight_only"))),
+    *(
+        Run(arch, Case(f"{scheme}-{tokens}", tokens, 2080, (70,), dtype, using(scheme)))
+        for arch, dtype, tokens in (("sm_80", F16, 2), ("sm_90", BF16, 3))
+        for scheme in ("nvfp4_weight_only", "mxfp8_weight_only")
+    ),
 ]
 SAMPLE = list({str(run): run for run in SAMPLE}.values())
-REST = [run for run in [*_scheme_runs(in_sample=False), *_case_runs()] if run not in SAMPLE]
+_OTHERS = [*_scheme_runs(in_sample=False), *_candidate_runs(), *_case_runs()]
+REST = [run for run in _OTHERS if run not in SAMPLE]
 
 
 @functools.cache

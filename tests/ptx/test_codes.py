@@ -71,11 +71,16 @@ PRODUCTS = [
     *((arch, scheme, BF16, 256) for arch, scheme in on_cards(SCHEMES) if scheme != "tensorwise"),
     *itertools.product(["sm_80", "sm_90"], WEIGHT_ONLY, [F16], [64]),
     ("sm_80", "weight_only", F32, 64),
+    *(("sm_90", f"{name}_weight_only", BF16, 16) for name in ("nvfp4", "mxfp4", "mxfp8")),
 ]
 SAMPLED_PRODUCTS = [
     *itertools.product(["sm_80"], ["weight_only", "int8_weight_only"], [BF16], [256]),
     *itertools.product(["sm_80"], ["weight_only", "int8_weight_only"], [F16], [64]),
     ("sm_89", "mxfp4_weight_only", BF16, 256),
+    ("sm_80", "nvfp4_weight_only", BF16, 256),
+    ("sm_80", "nvfp4_weight_only", F16, 64),
+    ("sm_80", "mxfp8_weight_only", BF16, 256),
+    ("sm_90", "mxfp8_weight_only", F16, 64),
     ("sm_90", "rowwise", BF16, 256),
     ("sm_120", "nvfp4", BF16, 256),
 ]
@@ -109,12 +114,12 @@ def test_the_dequantizer_decodes_every_code_with_every_scale(arch, scheme):
 
 
 def quantize(arch, problem, x):
-    """What the kernel makes of `x`, what the reference makes of it, and the kernel's PTX."""
+    """What the kernel makes of `x`, and what the reference makes of it."""
     scale = torch.ones(1) if problem.setting.has_tensor_scale else None
-    with executing(GPUS[arch]) as bridge:
+    with executing(GPUS[arch]):
         operands = Quantizer(problem, GPUS[arch])(Operands(x, x_scale=scale))
     expected = problem.setting.input_format.quantize(x, scale=scale)
-    return operands.quantized_input(problem.setting), expected, bridge.records[0].ptx
+    return operands.quantized_input(problem.setting), expected
 
 
 def assert_same_bits(got, expected):
@@ -165,27 +170,18 @@ def test_the_quantizer_writes_every_code_and_rounds_ties_to_even(arch, scheme):
         scales = format.block_scale.decode(BYTES.view(format.block_scale.dtype))
         peaks = (scales.abs() * code.largest).nan_to_num(0, 0)
         x = torch.cat([x, peaks.repeat_interleave(format.block_size).view(-1, K)])
-    got, expected, _ = quantize(arch, problem, x)
+    got, expected = quantize(arch, problem, x)
     assert_same_bits(got, expected)
     assert torch.equal(code.decode(got.codes).unique(), code_values(code))
     assert not format.is_microscaled or len(got.block_scales.view(torch.uint8).unique()) >= 127
 
 
-def casts_through_fp16(ptx):
-    return "cvt.rz.f16.f32" in ptx
-
-
 @pytest.mark.parametrize(
     "arch", [sampled([arch], arch == "sm_89") for arch in ("sm_89", "sm_90", "sm_120")]
 )
-def test_e4m3_is_rounded_once_unless_triton_casts_through_fp16(arch):
+def test_e4m3_is_rounded_once(arch):
     x = in_rows(with_neighbours(midpoints(E4M3)), E4M3)
-    got, expected, ptx = quantize(arch, problem_of("rowwise", 64), x)
-    if casts_through_fp16(ptx):  # Triton 3.6 drops 13 bits first, so a near tie becomes a tie.
-        assert arch == "sm_89"
-        truncated = (x.view(torch.int32) & ~0x1FFF).view(F32)
-        expected = expected.format.quantize(truncated)
-    assert_same_bits(got, expected)
+    assert_same_bits(*quantize(arch, problem_of("rowwise", 64), x))
 
 
 @pytest.mark.parametrize("arch, scheme", QUANTIZERS)
@@ -193,17 +189,17 @@ def test_nan_and_infinity_spoil_only_their_own_tokens(arch, scheme):
     problem = problem_of(scheme, 64)
     x = in_rows(code_values(problem.format.code), problem.format.code)[:1].repeat(5, 1)
     x[1, 7], x[2, 100], x[3] = math.nan, -math.inf, 0
-    got, expected, _ = quantize(arch, problem, x)
+    got, expected = quantize(arch, problem, x)
     values, good = got.dequantize(), [0, 3, 4]
     assert values.isfinite().all(1).tolist() == [True, False, False, True, True]
     assert_same(values[good], expected.dequantize()[good])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch, scheme", [x for x in on_cards(QUANTIZING) if x[0] != "sm_89"])
+@pytest.mark.parametrize("arch, scheme", on_cards(QUANTIZING))
 def test_random_values_get_the_references_bits(arch, scheme):
-    """With int8's rotation. On sm_89 the cast may round twice, as a test above shows."""
+    """With int8's rotation."""
     problem = Problem(M=64, K=K, Ns=(N,), input_dtype=F32, setting=Setting(scheme))
     x = torch.randn(61, K) * torch.randn(61, K).mul(2).exp()
-    got, expected, _ = quantize(arch, problem, x)
+    got, expected = quantize(arch, problem, x)
     assert_same_bits(got, expected)

@@ -28,6 +28,7 @@ class QuantizerConfig:
     shrink: int  # Rotated values come out divided by this.
     integer: bool  # Codes and their sums are whole numbers.
     fnuz: bool
+    casts_in_ptx: bool  # On sm_89, Triton 3.6 casts to e4m3 through fp16, which rounds twice.
     dependent_launch: bool
     # How a quantized input differs from its format, where one launch writes and reads it.
     stores_values: bool = False  # 16-bit values in place of codes and block scales
@@ -65,7 +66,7 @@ class Config(QuantizerConfig):
     promote_every: int | None  # FP8 tensor cores hand their sum over to fp32 after so many terms.
     promotes_steps: bool  # The same after each step, where the instruction cannot do it.
     unit_scaled_mma: bool  # FP8 codes go through the block-scaled instruction, with scales of one.
-    unpacks_pairs: bool  # 8-bit weights become 16-bit values two at a time, in inline PTX.
+    unpacks_pairs: bool  # Weights become 16-bit values two at a time, in inline PTX.
     waits_for_stores: bool  # On AMD, a barrier does not wait for a wave's stores.
     scale_stages: int | None  # Block scales are pipelined too, not only what tensor cores read.
     prefetch: bool
@@ -91,6 +92,7 @@ def quantizer_config(problem: Problem, gpu: GPU, num_warps: int, programs: int) 
         integer=problem.format.code.is_integer and not problem.weight_only,
         norm=problem.norm,
         fnuz=gpu.architecture.fnuz,
+        casts_in_ptx=gpu.capability == 89 and not INTERPRETED,
         dependent_launch=gpu.architecture.dependent_launch and not INTERPRETED,
         decode=steps.decode,
         encode=steps.encode,
@@ -115,6 +117,15 @@ def _gain(problem: Problem, gpu: GPU) -> float:
     return 4.0 if reads_as_fnuz else 1.0
 
 
+def _unpacks_pairs(problem: Problem, gpu: GPU) -> bool:
+    if gpu.capability < 80:
+        return False
+    if problem.format.is_microscaled:  # A quantized input is multiplied in 16 bits too.
+        return not problem.weight_only or problem.input_dtype.itemsize == 2
+    casts_quickly = gpu.has_fp8 and not problem.format.code.is_integer
+    return problem.input_dtype.itemsize == 2 and not casts_quickly
+
+
 def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
     format, architecture = problem.format, gpu.architecture
     loop, quantizers = main_loop(problem, gpu), _who_quantizes(problem, tile)
@@ -130,8 +141,6 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
     outputs_are_aligned = all(N * problem.dtype.itemsize % 16 == 0 for N in problem.output_Ns)
     promotes = loop == "precise" and architecture.short_accumulator
     pipelines_scales = tile.swizzled or (loop == "blockwise" and architecture.async_mma)
-    casts_quickly = gpu.has_fp8 and not format.code.is_integer
-    has_pair_instructions = gpu.capability >= 80 and problem.input_dtype.itemsize == 2
     return Config(
         **vars(quantizer),
         quantizers=quantizers,
@@ -161,7 +170,7 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
         promote_every=min(tile.BLOCK_K, 128) if promotes else None,
         promotes_steps=promotes and not architecture.async_mma,
         unit_scaled_mma=architecture.prefers_scaled_mma,
-        unpacks_pairs=has_pair_instructions and not casts_quickly,
+        unpacks_pairs=_unpacks_pairs(problem, gpu),
         waits_for_stores=not gpu.capability and not INTERPRETED,
         scale_stages=tile.num_stages if pipelines_scales else None,
         prefetch=tile.prefetch,

@@ -85,6 +85,8 @@ class Fused(Launcher[_Sizes]):
     def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
         config = config_for(problem, gpu, tile)
         super().__init__(problem, gpu, config, num_warps=tile.num_warps, num_stages=tile.num_stages)
+        if tile.half_registers:
+            self.options["maxnreg"] = 128
         self.config, self.tile, self.Ns = config, tile, problem.output_Ns
         self.quantizes = config.quantizers != "none"
         self.needs_counters = config.SPLIT_K > 1 or config.quantizers in ("all", "lazy")

@@ -19,7 +19,7 @@ class Tile:
     BLOCK_K: int
     num_warps: int
     num_stages: int
-    swap: bool = False  # The weight is the left operand, which needs 64 rows.
+    swap: bool = False  # The weight is the left operand, which needs 16 rows for each warp.
     split_k: int = 1
     tma: bool = False
     persistent: bool = False
@@ -27,6 +27,11 @@ class Tile:
     lazy_input: bool = False  # A tile starts as soon as its own tokens are quantized.
     prefetch: bool = False  # Weights start on their way into L2 while the previous kernel drains.
     swizzled: bool = False  # Block scales are first rearranged for tensor memory.
+    half_registers: bool = False  # With 128 a thread, two programs of 8 warps share a processor.
+
+    def __post_init__(self) -> None:
+        if self.lazy_input and self.split_k > 1:
+            raise ValueError("A tile cannot have both lazy_input and split K.")
 
     def __str__(self) -> str:
         switches = [name for name, value in vars(self).items() if value is True]
@@ -41,8 +46,12 @@ class Tiles(NamedTuple):
     # Up to 64 tokens, which set BLOCK_M. Reading the weight is the limit.
     few: Tile
     # For more. Each has the relative time of one tile, by which the three best are ranked. Those
-    # with a time of 0 come first, in any case.
+    # with a time of 0 come first, and four are tried at most.
     many: Mapping[Tile, float]
+    # For up to 16 tokens and microscaled weights, in place of `few`.
+    unpacking: Tile | None = None
+    # Whether to try half of `few`'s rows, where its programs would leave processors idle.
+    narrows: bool = False
 
 
 _FEW = Tile(FEW_TOKENS, 64, 256, 4, 5, swap=True)
@@ -85,16 +94,28 @@ _FROM_SHARED_MEMORY = _FROM_REGISTERS | {
     "codes": Tiles(_FEW, _WIDE),
     "blockwise": Tiles(_FEW_BLOCKWISE, _MEDIUM),
 }
-TILES = {
-    **dict.fromkeys(
-        ("sm_75", "sm_80", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950"), _FROM_REGISTERS
-    ),
+_SM_80 = _FROM_REGISTERS | {
+    # With smaller tiles, shared memory is the limit.
+    "integer": Tiles(_FEW, _MEDIUM | {Tile(128, 256, 64, 8, 4): 23.0}, narrows=True),
+    "dequantized": _DEQUANTIZED._replace(narrows=True),
+}
+_PAIRED = Tile(128, 128, 128, 8, 3)
+_SM_90 = _FROM_SHARED_MEMORY | {
     # Each step of these two waits for its product. Two small programs fill each other's gaps.
-    "sm_90": _FROM_SHARED_MEMORY
-    | {
-        "blockwise": Tiles(_FEW_BLOCKWISE, {Tile(64, 128, 128, 4, 4): 0} | _MEDIUM),
-        "integer": Tiles(_FEW, _MEDIUM | {Tile(128, 128, 128, 8, 3): 0}),
-    },
+    "blockwise": Tiles(_FEW_BLOCKWISE, {Tile(64, 128, 128, 4, 4): 0} | _MEDIUM),
+    "integer": Tiles(_FEW, _MEDIUM | {_PAIRED: 0, replace(_PAIRED, half_registers=True): 0}),
+    "dequantized": Tiles(
+        _FEW_SHORT,
+        # The tallest tile decodes each weight for twice as many tokens.
+        {**_DEQUANTIZED.many, Tile(256, 128, 64, 8, 4, swap=True): 0},
+        # Two warps multiply from registers, so no step waits for its product.
+        unpacking=Tile(16, 64, 256, 2, 5, swap=True),
+    ),
+}
+TILES = {
+    **dict.fromkeys(("sm_75", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950"), _FROM_REGISTERS),
+    "sm_80": _SM_80,
+    "sm_90": _SM_90,
     "sm_100": _FROM_SHARED_MEMORY,
 }
 
@@ -124,17 +145,37 @@ def candidate_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
     table = TILES[gpu.family][main_loop(problem, gpu)]
     if problem.M > FEW_TOKENS and not _multiplies_fp32(problem):
         tiles = _many_token_tiles(table.many, problem, gpu)
+    elif table.unpacking and _unpacks_for_few_tokens(problem):
+        tiles = _few_token_tiles(table.unpacking, problem, gpu)[:2]  # It always splits K if it can.
     else:
         tiles = _few_token_tiles(table.few, problem, gpu)
+        if table.narrows:
+            tiles = _with_narrow_tile(tiles, problem, gpu)
     tiles = [_fit(tile, problem, gpu) for tile in tiles]
     return list(dict.fromkeys([*tiles, *_variations(tiles[0], problem, gpu)]))
+
+
+def _unpacks_for_few_tokens(problem: Problem) -> bool:
+    """Two warps lack the registers for a gated tile's two weights, or for fp32."""
+    needs_registers = problem.gated or _multiplies_fp32(problem)
+    return problem.format.is_microscaled and problem.M <= 16 and not needs_registers
+
+
+def _with_narrow_tile(tiles: list[Tile], problem: Problem, gpu: GPU) -> list[Tile]:
+    """It takes the place of the last tile, so that there are no more to build."""
+    default, *others = dict.fromkeys(_fit(tile, problem, gpu) for tile in tiles)
+    programs = count_tiles(problem.M, problem.output_Ns, default) * default.split_k
+    if not others or problem.M > 16 or programs > 0.75 * gpu.processors:
+        return tiles
+    narrow = replace(default, BLOCK_N=32, num_warps=2, split_k=1, private_input=False)
+    return [default, *others[:-1], narrow]
 
 
 def _variations(tile: Tile, problem: Problem, gpu: GPU) -> Iterator[Tile]:
     """Of the default tile. No GPU has timed these, so each runs only where the tuner prefers it."""
     if gpu.architecture.dependent_launch and problem.M <= FEW_TOKENS and not tile.tma:
         yield replace(tile, prefetch=True)
-    if problem.M > 2 * FEW_TOKENS and problem.quantizes:
+    if problem.M > 2 * FEW_TOKENS and problem.quantizes and tile.split_k == 1:
         yield replace(tile, lazy_input=True)
     swizzles = gpu.architecture.tensor_memory and main_loop(problem, gpu) == "microscaled"
     fills_pieces = problem.K % 256 == 0 and not any(N % 16 for N in problem.Ns)
@@ -168,23 +209,33 @@ def _many_token_tiles(times: Mapping[Tile, float], problem: Problem, gpu: GPU) -
     narrower = {tile: time for tile, time in times.items() if widest > tile.BLOCK_N}
     if any(size % 16 for size in (problem.K, *problem.Ns)) and narrower:
         times = narrower
-    always, ranked = [], []
+    always: list[Tile] = []
+    ranked = []
     for tile, time in times.items():
         tile = replace(tile, BLOCK_N=tile.BLOCK_N // _weights_per_tile(problem), tma=True)
         waves = math.ceil(count_tiles(problem.M, problem.output_Ns, tile) / gpu.processors)
         if time:
             ranked.append((waves * time, replace(tile, persistent=waves > 1)))
-        elif tile.split_k <= max(_most_parts(tile, problem, gpu), 1):
+        elif not always or _may_beat(always[0], tile, problem, gpu):
             always.append(tile)
     ranked.sort(key=lambda pair: pair[0])
-    return always + [tile for _, tile in ranked[:3]]
+    return (always + [tile for _, tile in ranked[:3]])[:4]
+
+
+def _may_beat(default: Tile, tile: Tile, problem: Problem, gpu: GPU) -> bool:
+    """Shorter tiles and split K help to fill the GPU. Taller tiles need it to be full."""
+    if tile.split_k > 1:
+        return tile.split_k <= _most_parts(tile, problem, gpu)
+    is_full = count_tiles(problem.M, problem.output_Ns, default) >= 2 * gpu.processors
+    return tile.BLOCK_M >= default.BLOCK_M if is_full else tile.BLOCK_M <= default.BLOCK_M
 
 
 def _most_parts(tile: Tile, problem: Problem, gpu: GPU) -> int:
     """Into how many parts K may be split. Each tile needs a counter, so M must have a bound."""
     if problem.gated or problem.M >= LARGEST_BUCKET:
         return 1
-    return min(gpu.processors // count_tiles(problem.M, problem.output_Ns, tile), problem.K // 1024)
+    programs = gpu.processors * ceil_div(4, tile.num_warps)  # A processor runs four warps at once.
+    return min(programs // count_tiles(problem.M, problem.output_Ns, tile), problem.K // 1024)
 
 
 def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:

@@ -16,6 +16,7 @@ from fp8_fx.formats import format
 E4M3_MAX = tl.constexpr(format.E4M3.largest)
 FLOAT32_MAX = tl.constexpr(format.FLOAT32.largest)
 AMAX_FLOOR = tl.constexpr(format.AMAX_FLOOR)
+TO_E4M3 = tl.constexpr("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;")
 
 
 @triton.jit
@@ -47,6 +48,8 @@ def encode(scaled: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
         scaled = tl.clamp(scaled, -E4M3_MAX, E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
         bits = (scaled * 0.5).to(tl.float8e4b8).to(tl.uint8, bitcast=True)
         return bits if CFG.stores_fnuz else tl.where(bits == 0x80, 0x7F, bits).to(tl.uint8)
+    elif CFG.casts_in_ptx:
+        return tl.inline_asm_elementwise(TO_E4M3, "=h,r,r", [scaled], tl.uint8, True, 2)
     else:
         return scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
 

@@ -7,51 +7,25 @@ from fp8_fx.kernels.triton.formats.fp8 import multiply_unpacked, multiply_values
 
 
 @triton.jit
-def _butterfly(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
-    return (a + b) + (c - d), (a + b) - (c - d), (c + d) + (a - b), (c + d) - (a - b)
-
-
-@triton.jit
-def _split4(values: tl.tensor) -> tl.tuple:
-    """The four values along a last axis of that size, which Triton brings into one thread."""
-    even, odd = tl.split(tl.reshape(values, [values.numel // 4, 2, 2]))
-    a, c = tl.split(even)
-    b, d = tl.split(odd)
-    return a, b, c, d
-
-
-@triton.jit
-def _join4(fours: tl.tuple) -> tl.tensor:
-    return tl.join(tl.join(fours[0], fours[2]), tl.join(fours[1], fours[3]))
-
-
-@triton.jit
-def _mix4(values: tl.tensor) -> tl.tensor:
-    a, b, c, d = _split4(values)
-    return _join4(_butterfly(a, b, c, d))
-
-
-@triton.jit
-def _mix(values: tl.tensor, SIZE: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """The rotation, unscaled, of each 4 or 16 values that lie STRIDE apart."""
-    COUNT: tl.constexpr = values.numel // (SIZE * STRIDE)
-    groups = tl.permute(tl.reshape(values, [COUNT, SIZE, STRIDE]), [0, 2, 1])
-    if SIZE == 4:
-        groups = _mix4(groups)
-    else:
-        a, b, c, d = _split4(groups)
-        a, b, c, d = _butterfly(a, b, c, d)
-        groups = _join4((_mix4(a), _mix4(b), _mix4(c), _mix4(d)))
-    groups = tl.reshape(groups, [COUNT, STRIDE, SIZE])
-    return tl.reshape(tl.permute(groups, [0, 2, 1]), values.shape)
+def _partner(values: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """The value whose index differs in the bit DISTANCE: a renamed register, or one shuffle."""
+    bits = values.to(tl.int32, bitcast=True)
+    pairs = tl.reshape(bits, [values.numel // (2 * DISTANCE), 2, DISTANCE])
+    pairs ^= tl.xor_sum(pairs, 1, keep_dims=True)
+    return tl.reshape(pairs, values.shape).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def rotate_and_shrink(values: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """The rotation of fp32 values, divided by the square root of GROUP."""
-    values = _mix(values * (1 / GROUP), 16, 1)
-    if GROUP > 16:
-        values = _mix(values, GROUP // 16, 16)
+    """The rotation of fp32 values, divided by the square root of GROUP.
+
+    In each stage, the first of a, b, c and d becomes (a + b) + (c - d), and the others likewise.
+    """
+    values *= 1 / GROUP
+    for stage in tl.static_range(4):
+        if 4**stage < GROUP:
+            other = _partner(values, 4**stage)
+            values = (values + other) + _partner(values - other, 2 * 4**stage)
     return values
 
 

@@ -13,6 +13,7 @@ from fp8_fx.kernels.triton.formats.fp8 import (
     scale_for,
 )
 from fp8_fx.kernels.triton.formats.nvfp4 import from_e2m1, multiply_scaled, to_e2m1
+from fp8_fx.kernels.triton.formats.packed import exactly_to_bf16, unpack_e2m1, unpack_e4m3
 
 
 @triton.jit
@@ -24,6 +25,24 @@ def encode(values: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
         return to_e2m1(tl.reshape(scaled, values.shape)), exponents
     else:
         return to_e4m3(tl.reshape(scaled, values.shape), CFG), exponents
+
+
+@triton.jit
+def _unpack(
+    codes: tl.tensor, exponents: tl.tensor, DTYPE: tl.constexpr, CFG: tl.constexpr
+) -> tl.tensor:
+    """As `decode`, to 16 bits. The scale 2**-127 reads as zero, and NaN as infinity."""
+    scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    if tl.bfloat16 == DTYPE:
+        factors = exactly_to_bf16(scales)
+    elif CFG.format.code.name == "e2m1":
+        factors = scales.to(DTYPE)
+    else:
+        factors = (scales * 256.0).to(DTYPE)
+    if CFG.format.code.name == "e2m1":
+        return unpack_e2m1(codes, factors)
+    else:
+        return unpack_e4m3(codes, factors)
 
 
 @triton.jit
@@ -49,6 +68,9 @@ def multiply(
     if CFG.dequantizes:
         if x_scales is not None:
             x = decode(x, x_scales, CFG).to(tl.bfloat16)
-        return multiply_values(x, decode(weight, scales, CFG), total, CFG)
+        if CFG.unpacks_pairs:
+            return tl.dot(_unpack(weight, scales, x.dtype, CFG), x.T, total)
+        else:
+            return multiply_values(x, decode(weight, scales, CFG), total, CFG)
     else:
         return multiply_scaled(x, x_scales, weight, scales, total, CFG)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from fp8_fx.kernels.triton.formats.fp8 import encode as to_e4m3
 from fp8_fx.kernels.triton.formats.fp8 import from_e4m3, in_blocks, magnitude, multiply_values
+from fp8_fx.kernels.triton.formats.packed import exactly_to_bf16, unpack_e2m1
 
 
 @triton.jit
@@ -47,6 +48,16 @@ def decode(pairs: tl.tensor, scales: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _factors(scales: tl.tensor, DTYPE: tl.constexpr, CFG: tl.constexpr) -> tl.tensor:
+    """Block scales as 16-bit values, less the gain."""
+    if tl.float16 == DTYPE:
+        return from_e4m3(scales)
+    else:  # These fp32 bits are the value / 2**120. As in a weight's codes, NaN reads as 480.
+        bits = scales.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000
+        return exactly_to_bf16(bits.to(tl.float32, bitcast=True) * (2.0**120 / CFG.gain))
+
+
+@triton.jit
 def multiply_scaled(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -75,6 +86,9 @@ def multiply(
     if CFG.dequantizes:
         if x_scales is not None:
             x = decode(x, x_scales, CFG)
-        return multiply_values(x, decode(weight, scales, CFG), total, CFG)
+        if CFG.unpacks_pairs:
+            return tl.dot(unpack_e2m1(weight, _factors(scales, x.dtype, CFG)), x.T, total)
+        else:
+            return multiply_values(x, decode(weight, scales, CFG), total, CFG)
     else:
         return multiply_scaled(x, x_scales, weight, scales, total, CFG)
