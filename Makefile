@@ -9,7 +9,7 @@ PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 IN_CI = not accuracy and not slow
 
 .PHONY: demo test test-all test-oldest test-versions test-ptx test-stand-in lint
-.PHONY: gpu-check gpu-check-dry gpu-present
+.PHONY: cpu-peers gpu-check gpu-check-dry gpu-present
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -50,6 +50,11 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The peers of `python -m benchmarks.cpu`. llama.cpp is built here, for this processor.
+cpu-peers: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
+cpu-peers:
+	$(call install,$(VENV),--no-binary llama-cpp-python --editable ".[cpu-peers]")
 
 # These install nothing. $(PYTHON) needs torch, Triton, transformers, diffusers, pytest-xdist and
 # hypothesis, and torchao for the peers. gpu-check-1, -2 and -3 each end within ten minutes.

@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8_fx
 
@@ -12,12 +12,10 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
 
-fp8_fx.quantize_(model, {"model.layers.0": None})  # Convert first, so the GPU holds only FP8.
+fp8_fx.quantize_(model, {"model.layers.0": None})  # Convert first, so the GPU holds only codes.
 model.to(device)
-if device == "cuda":  # `generate` then compiles its decode step. The prompt runs in FP8 uncompiled.
-    model.generation_config.update(
-        cache_implementation="static", compile_config=CompileConfig(backend="fp8_fx")
-    )
+if device == "cuda":  # On a CPU, compiling would take longer than this short answer.
+    fp8_fx.compile_generate(model, max_cache_len=256)
 
 chat = [{"role": "user", "content": "What is the capital of France?"}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from fp8_fx.api import configure, explain, quantize_, refresh, report, suggest_recipe
+from fp8_fx.integrations.generation import compile_generate
 from fp8_fx.integrations.pretrained import from_pretrained
 from fp8_fx.integrations.storage import load, save
 from fp8_fx.reporting.report import Report
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 # `FP8FxConfig` is public too. Here it would make `import *` need transformers.
 __all__ = [
     "Report",
+    "compile_generate",
     "configure",
     "explain",
     "from_pretrained",

@@ -42,6 +42,11 @@ def default_compile_config(model: "PreTrainedModel") -> "CompileConfig":
     return model._default_compile_config()
 
 
+def compile_on_any_device(config: "CompileConfig") -> None:
+    """Otherwise `generate` does not compile on a CPU."""
+    config._compile_all_devices = True  # type: ignore[assignment]
+
+
 def has_adapter(model: "PreTrainedModel") -> bool:
     """Whether `add_adapter` or `load_adapter` has put a PEFT adapter into the model."""
     return model._hf_peft_config_loaded

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fp8_fx.model.records import Layer, OutputError
+from fp8_fx.tuning.cost import Prediction
 
 
 class Totals(NamedTuple):
@@ -67,6 +68,11 @@ def output_text(error: OutputError) -> str:
     return f"{divergence}SNR {error.snr:.1f} dB"
 
 
+def own_prediction(layer: Layer) -> Prediction | None:
+    """A layer that is on no GPU has an H100's, which must not pass for this machine's."""
+    return layer.prediction if layer.device.type == "cuda" else None
+
+
 class Row(NamedTuple):
     """Layers that differ only in block indices."""
 
@@ -92,12 +98,13 @@ class Row(NamedTuple):
 
     @property
     def speedup(self) -> str:
-        found = self.first.prediction
+        found = own_prediction(self.first)
         return f"{found.speedup_1:.1f}× / {found.speedup_4096:.1f}×" if found else ""
 
     @property
     def payoff(self) -> str:
-        tokens = self.first.prediction.break_even if self.first.prediction else 1
+        prediction = own_prediction(self.first)
+        tokens = prediction.break_even if prediction else 1
         return {None: "will not pay off", 1: ""}.get(tokens, f"pays from {tokens} tokens")
 
     @property
@@ -157,9 +164,17 @@ def reasons(rows: Iterable[Row]) -> dict[tuple[str, str, str | None], list[str]]
     return found
 
 
-def prediction_note(layers: Iterable[Layer]) -> str:
-    cards = ", ".join(sorted({layer.prediction.card for layer in layers if layer.prediction}))
-    return cards and f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {cards}."
+def prediction_cards(layers: Iterable[Layer]) -> str:
+    predictions = filter(None, map(own_prediction, layers))
+    return ", ".join(sorted({prediction.card for prediction in predictions}))
+
+
+def prediction_note(layers: Sequence[Layer]) -> str:
+    if cards := prediction_cards(layers):
+        return f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {cards}."
+    if any(layer.scheme and layer.device.type == "cpu" for layer in layers):
+        return "Speed-ups are predicted only on a GPU. `fp8-fx check` measures them on this CPU."
+    return ""
 
 
 def noisiest(layers: Iterable[Layer]) -> list[Layer]:

@@ -208,8 +208,13 @@ class FP8Weight(Tensor):
         return restore, (state,)
 
     def __tensor_flatten__(self) -> tuple[list[str], _Context]:
-        context = (self.setting, self.transposed, self.dtype, int(self.storage_offset()))
-        return list(self.quantized.tensors), context
+        """Dynamo's guards call this twice for each weight on every call, so it must be quick."""
+        names = ["codes", "scale"]
+        if self.block_scales is not None:
+            names.append("block_scales")
+        if self.input_scale is not None:
+            names.append("input_scale")
+        return names, (self.setting, self.transposed, self.dtype, int(self.storage_offset()))
 
     @staticmethod
     def __tensor_unflatten__(

@@ -43,10 +43,10 @@ def request(model, length, batch, padding):
 
 def assert_serves_in_fp8(model, compiles):
     fp8_fx.quantize_(model).to(DEVICE)
-    (setup,) = re.findall(r"model\.generation_config.*?\n\)", "".join(snippets("README.md")), re.S)
-    exec(setup, {"model": model, "CompileConfig": transformers.CompileConfig})
+    (setup,) = re.findall(r"fp8_fx\.compile_generate.*", "".join(snippets("README.md")))
+    exec(setup, {"model": model, "fp8_fx": fp8_fx})
+    model.generation_config.disable_compile = not compiles
     config = model.generation_config.compile_config
-    config._compile_all_devices = compiles  # On its own, transformers compiles only on a GPU.
     config.mode = "default"  # The replay of a CUDA graph cannot be counted.
     names = [name for name, layer in fp8_fx.report(model).layers.items() if layer.scheme]
     # The encoder, and the decoder's keys and values of its output, run once for each request.
@@ -113,3 +113,16 @@ def test_minilm_on_the_fused_kernel():
     exact, ours = (each(**inputs)[0].mean(1).float() for each in (model, fast))
     assert 0.99 < torch.cosine_similarity(exact, ours) < 1
     assert {each.kernel for each in fp8_fx.report(fast).layers.values()} == {"fused"}
+
+
+def test_compile_generate_refuses_what_it_cannot_set_up():
+    with pytest.raises(TypeError, match="Linear is no transformers model that can generate"):
+        fp8_fx.compile_generate(torch.nn.Linear(2, 2), 8)
+    with pytest.raises(ValueError, match="number of tokens"):
+        fp8_fx.compile_generate(tiny.llama(), 0)
+
+
+def test_a_model_that_compiles_its_decode_step_is_saved_and_loaded(tmp_path):
+    model = fp8_fx.compile_generate(fp8_fx.quantize_(tiny.llama()), 16)
+    model.save_pretrained(tmp_path)
+    assert fp8_fx.from_pretrained(tmp_path).generation_config.max_cache_len == 16

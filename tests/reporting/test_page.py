@@ -57,7 +57,7 @@ def test_the_page_answers_what_was_rewritten_and_why_not(llama):
         f"{llama.output_error.kl:.3g}output KL",
         "model.layers.{0-1}.self_attn.o_proj264 × 64\nweight_only\n*.o_projresidualcpu",
         "Output heads lose too much accuracy when quantized. To quantize it",
-        "Speed-ups are predictions",
+        "Speed-ups are predicted only on a GPU",
         "model.layers.0 is the first of 2 such blocks",
     ]:
         assert expected in page.text

@@ -1,3 +1,5 @@
+import dataclasses
+
 import sympy
 import torch
 from torch import nn
@@ -33,12 +35,16 @@ def test_records_and_text():
         "Matrix weights quantized: 40%.\nLayers: 4 quantized to rowwise, 3 left alone.",
         "Both copies are in memory",
         "layers.{0-1,3-4}  4      32 × 32   rowwise",
-        "will not pay off",
-        "Speed-ups are predictions",
+        "`fp8-fx check` measures them on this CPU",
         "Left alone: layers.2\n  Why: the recipe key 'layers.2' leaves it alone.",
         "Left alone: spare\n  Why: no compiled graph has used it",
     ]:
         assert expected in str(report)
+    assert "pay off" not in str(report) and "H100" not in str(report)
+    for name, layer in report.layers.items():
+        report.layers[name] = dataclasses.replace(layer, device=torch.device("cuda"))
+    for text in (str(report), report._repr_html_()):
+        assert "will not pay off" in text and "Speed-ups are predictions" in text
 
 
 def test_each_compile_of_one_model_has_its_own_report():

@@ -20,6 +20,8 @@ FLAGS = (
     "-fopenmp",
     "-ffp-contract=off",  # Contracting a product and a sum would change how inputs round.
     "-fno-trapping-math",
+    "-fno-strict-aliasing",  # The same memory holds floats, words and vectors of either.
+    "-fno-math-errno",
 )
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -38,6 +40,12 @@ def load_kernels(format: Format, flags: tuple[str, ...] = FLAGS) -> ctypes.CDLL:
         raise BuildError(error.stderr.decode(errors="replace")[-500:]) from None
     except (OSError, ValueError) as error:
         raise BuildError(str(error)) from None
+
+
+def instructions(kernels: ctypes.CDLL) -> list[str]:
+    """What a build multiplies with: "portable", "avx2" or "avx512", and any extensions."""
+    kernels.instructions.restype = ctypes.c_char_p
+    return kernels.instructions().decode().split()
 
 
 def _defines(format: Format) -> list[str]:

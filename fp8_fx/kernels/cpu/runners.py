@@ -2,21 +2,20 @@
 
 import functools
 from ctypes import byref, c_int64
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fp8_fx.compat.tensors import allocator
+from fp8_fx.compat.tensors import allocator, integer_mm
 from fp8_fx.formats.format import round_up
 from fp8_fx.kernels import reference
 from fp8_fx.kernels.cpu import build
 from fp8_fx.kernels.cpu.structs import CCall, call_struct, problem_struct
 from fp8_fx.kernels.problem import Operands, Problem, Runner, output_layouts
 
-FEW_TOKENS = 64  # With more, PyTorch's matrix product is faster.
-_PIECE = 2**19  # weights that are decoded at a time: 2 MB, which stay in the caches
 _empty = allocator("cpu")
+_FEW_TOKENS = 64  # Up to this, our own loops beat any product of PyTorch.
+_PIECE = 2**19  # weights that PyTorch multiplies at a time: 2 MB in fp32, which stay in the caches
 
 
 def cpu_runner(problem: Problem, flags: tuple[str, ...] = build.FLAGS) -> Runner:
@@ -24,50 +23,62 @@ def cpu_runner(problem: Problem, flags: tuple[str, ...] = build.FLAGS) -> Runner
 
 
 class Dense:
-    """One call of C++ for few tokens. For more, PyTorch multiplies decoded pieces."""
+    """One call of C++. With many tokens, PyTorch multiplies where it has better instructions."""
 
     def __init__(self, problem: Problem, flags: tuple[str, ...]) -> None:
         self.problem = problem
         self.kernels = build.load_kernels(problem.format, flags)
         self.problem_pointer = byref(problem_struct(problem))
         self.layouts = functools.lru_cache(1024)(functools.partial(output_layouts, problem))
-        self.has_few_tokens = not problem.prequantized and problem.M <= FEW_TOKENS
-        self.has_tensor_scale = problem.setting.has_tensor_scale and not problem.prequantized
+        self.scale_field = "tensor_scale" if problem.setting.has_tensor_scale else None
+        if problem.prequantized:
+            self.scale_field = "x_scales"
+        instructions = build.instructions(self.kernels)
+        is_integer = problem.format.code.is_integer and not problem.weight_only
+        self.uses_amx = is_integer and "amx" in instructions
+        self.uses_pytorch = self.uses_amx or "portable" in instructions
 
     def __call__(self, operands: Operands) -> list[Tensor]:
         outputs = [_empty(*layout) for layout in self.layouts(operands.x.shape)]
-        call = call_struct(operands, outputs, self.has_tensor_scale)
-        if self.has_few_tokens:
-            self.kernels.linear(self.problem_pointer, byref(call))
-        else:
+        if self.scale_field == "x_scales":
+            values = operands.quantized_input(self.problem.setting).unscaled()
+            operands = operands._replace(x=values.contiguous())
+        call = call_struct(operands, outputs, self.scale_field)
+        if self.uses_pytorch and call.M > _FEW_TOKENS:
             with torch.autocast("cpu", enabled=False), torch.no_grad():
-                self._many_tokens(operands, call)
+                self._through_pytorch(operands, call)
+        else:
+            self.kernels.linear(self.problem_pointer, byref(call))
         return outputs
 
-    def _many_tokens(self, operands: Operands, call: CCall) -> None:
+    def _through_pytorch(self, operands: Operands, call: CCall) -> None:
         def run(function: str, *arguments: int | Tensor) -> None:
             words = [c_int64(x.data_ptr() if isinstance(x, Tensor) else x) for x in arguments]
             getattr(self.kernels, function)(self.problem_pointer, byref(call), *words)
 
-        problem, M, K = self.problem, call.M, round_up(self.problem.K, 16)
+        problem, M = self.problem, call.M
+        K = self.kernels.padded_size(c_int64(problem.K))
         empty = functools.partial(operands.x.new_empty, dtype=torch.float32)
         x, x_scales = empty((M, K)), empty(M)
-        if problem.prequantized:
-            quantized = operands.quantized_input(problem.setting)
-            x.zero_()[:, : problem.K] = quantized.unscaled().view(M, -1)
-            x_scales.copy_(quantized.scale.flatten())
-        else:
-            run("quantize_tokens", x, x_scales)
+        run("prepare_tokens", x, x_scales)
+        if self.uses_amx:
+            x = x[:, : problem.K].to(torch.int8)
+
+        def product(which: int, first: int, count: int) -> Tensor:
+            if self.uses_amx:
+                return integer_mm(x, operands.codes[which][first : first + count].T).float()
+            values = empty((count, K))
+            run("decode_rows", which, first, count, values)
+            return x @ values.T
+
         # The product packs the tokens anew for each piece, so with many of them pieces are larger.
-        height = max(_PIECE // K // 16 * 16, min(M, 1024), 16)
-        values = empty((min(height, max(problem.Ns)), K))
+        height = round_up(max(_PIECE // K, min(M, 1024)), 16)
         for output, N in enumerate(problem.output_Ns):
             for first in range(0, N, height):
-                count, sums = min(height, N - first), []
-                for which in (0, 1) if problem.gated else (output,):
-                    run("decode_rows", which, first, count, values)
-                    sums.append(x @ values[:count].T)
-                run("finish_rows", output, first, count, x_scales, sums[0], sums[-1])
+                count = min(height, N - first)
+                sums = product(output, first, count)
+                up = product(1, first, count) if problem.gated else sums
+                run("finish_rows", output, first, count, x_scales, sums, up)
 
 
 class Experts:
@@ -84,16 +95,14 @@ class Experts:
             biases=(None,) * len(problem.Ns),
             scales_by_row=problem.scales_by_row,
         )
-        self.for_few_tokens = Dense(replace(one_expert, M=FEW_TOKENS), flags)
-        self.for_many_tokens = Dense(replace(one_expert, M=FEW_TOKENS + 1), flags)
+        self.dense = Dense(one_expert, flags)
 
     def __call__(self, operands: Operands) -> list[Tensor]:
         problem, x = self.problem, operands.x
         products = [x.new_zeros((len(x), N), dtype=torch.float32) for N in problem.Ns]
         for expert, rows in reference.tokens_by_expert(operands.ends, operands.owners):
             own = self._operands_of(expert, rows, operands)
-            dense = self.for_few_tokens if len(own.x) <= FEW_TOKENS else self.for_many_tokens
-            for y, part in zip(products, dense(own), strict=True):
+            for y, part in zip(products, self.dense(own), strict=True):
                 y[rows] = part
         for y, bias in zip(products, operands.biases, strict=True):
             if bias is not None:

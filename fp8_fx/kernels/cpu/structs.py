@@ -59,6 +59,7 @@ class CCall(Structure):
         ("norm_weight", c_void_p),
         ("norm_bias", c_void_p),
         ("tensor_scale", c_void_p),
+        ("x_scales", c_void_p),
         ("layers", CLayer * MAX_SIBLINGS),
     )
 
@@ -88,8 +89,11 @@ def problem_struct(problem: Problem) -> CProblem:
     )
 
 
-def call_struct(operands: Operands, outputs: Sequence[Tensor], has_tensor_scale: bool) -> CCall:
-    """It holds addresses only, so the tensors must outlive it. Fields that are not set are null."""
+def call_struct(operands: Operands, outputs: Sequence[Tensor], scale_field: str | None) -> CCall:
+    """It holds addresses only, so the tensors must outlive it. Fields that are not set are null.
+
+    `scale_field` is the field that takes `operands.x_scale`, if any does.
+    """
     x, norm_weight = operands.x, operands.norm_weight
     call = CCall()
     call.M = call.sample_M = x.numel() // x.shape[-1]
@@ -103,8 +107,8 @@ def call_struct(operands: Operands, outputs: Sequence[Tensor], has_tensor_scale:
             call.sample_M //= len(norm_weight)
     if operands.norm_bias is not None:
         call.norm_bias = operands.norm_bias.data_ptr()
-    if has_tensor_scale and operands.x_scale is not None:
-        call.tensor_scale = operands.x_scale.data_ptr()
+    if scale_field and operands.x_scale is not None:
+        setattr(call, scale_field, operands.x_scale.data_ptr())
     layers = call.layers
     for index, bias in enumerate(operands.biases):
         layer = layers[index]

@@ -1,0 +1,1 @@
+"""Time the CPU's kernels beside fp32, llama.cpp, ONNX Runtime and torchao."""
