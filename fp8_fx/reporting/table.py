@@ -173,7 +173,7 @@ def prediction_note(layers: Sequence[Layer]) -> str:
     if cards := prediction_cards(layers):
         return f"Speed-ups are predictions for 1 / 4096 tokens against bf16 on {cards}."
     if any(layer.scheme and layer.device.type == "cpu" for layer in layers):
-        return "Speed-ups are predicted only on a GPU. `fp8-fx check` measures them on this CPU."
+        return "Speed-ups are predicted only on a GPU. To measure them here, run fp8-fx check."
     return ""
 
 

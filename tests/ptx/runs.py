@@ -133,6 +133,7 @@ SAMPLE = [
     named("sm_120", "experts-unsorted"),
     named("sm_89", "experts-odd-gated"),
     named("sm_89", "ada-many"),
+    Run("sm_89", Case("one-value", 1, 1, (3,))),
     named("sm_90", "rms-decode"),
     named("sm_80", "e4m3-input-few"),
     named("sm_80", "blockwise-e4m3-input"),

@@ -35,7 +35,7 @@ def test_records_and_text():
         "Matrix weights quantized: 40%.\nLayers: 4 quantized to rowwise, 3 left alone.",
         "Both copies are in memory",
         "layers.{0-1,3-4}  4      32 × 32   rowwise",
-        "`fp8-fx check` measures them on this CPU",
+        "To measure them here, run fp8-fx check",
         "Left alone: layers.2\n  Why: the recipe key 'layers.2' leaves it alone.",
         "Left alone: spare\n  Why: no compiled graph has used it",
     ]:

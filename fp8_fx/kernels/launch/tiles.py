@@ -95,8 +95,9 @@ _FROM_SHARED_MEMORY = _FROM_REGISTERS | {
     "blockwise": Tiles(_FEW_BLOCKWISE, _MEDIUM),
 }
 _SM_80 = _FROM_REGISTERS | {
-    # With smaller tiles, shared memory is the limit.
-    "integer": Tiles(_FEW, _MEDIUM | {Tile(128, 256, 64, 8, 4): 23.0}, narrows=True),
+    # With smaller tiles, shared memory is the limit. This one may spill, so its time, which is a
+    # guess, keeps it from being the default.
+    "integer": Tiles(_FEW, _MEDIUM | {Tile(128, 256, 64, 8, 4): 26.5}, narrows=True),
     "dequantized": _DEQUANTIZED._replace(narrows=True),
 }
 _PAIRED = Tile(128, 128, 128, 8, 3)
@@ -242,8 +243,9 @@ def _few_token_tiles(tile: Tile, problem: Problem, gpu: GPU) -> list[Tile]:
     """Every processor should have many loads in flight."""
     loop, format = main_loop(problem, gpu), problem.format
     # Products of fp32 run without tensor cores, and a block's has a second accumulator.
-    most_tokens = 32 if _multiplies_fp32(problem) and format.block_size else FEW_TOKENS
-    tile = replace(tile, BLOCK_M=min(max(problem.M, 16), most_tokens))
+    if _multiplies_fp32(problem) and format.block_size:
+        tile = replace(tile, BLOCK_M=32, num_warps=8, num_stages=3)
+    tile = replace(tile, BLOCK_M=min(max(problem.M, 16), tile.BLOCK_M))
     tile_count = count_tiles(problem.M, problem.output_Ns, tile)
     splits = [split for split in (8, 4, 2) if split <= _most_parts(tile, problem, gpu)]
     if loop == "microscaled":
@@ -290,7 +292,7 @@ def _fit(tile: Tile, problem: Problem, gpu: GPU) -> Tile:
             tile = replace(tile, BLOCK_N=64)
         if loop == "microscaled" and problem.gated and gpu.family == "sm_120":
             tile = replace(tile, BLOCK_N=32 * format.code.packing)  # Eight-bit codes would spill.
-        if loop == "dequantized" and problem.gated and not gpu.architecture.dependent_launch:
+        if loop == "dequantized" and problem.gated and not gpu.architecture.async_mma:
             tile = replace(tile, BLOCK_M=min(tile.BLOCK_M, 64))  # The input is in registers too.
     if loop == "blockwise" and problem.gated and not gpu.capability:  # four accumulators
         tile = replace(tile, BLOCK_M=min(tile.BLOCK_M, 64))

@@ -48,6 +48,9 @@ def encode(scaled: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
         scaled = tl.clamp(scaled, -E4M3_MAX, E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
         bits = (scaled * 0.5).to(tl.float8e4b8).to(tl.uint8, bitcast=True)
         return bits if CFG.stores_fnuz else tl.where(bits == 0x80, 0x7F, bits).to(tl.uint8)
+    elif CFG.casts_in_ptx and scaled.numel == 1:  # The instruction takes two values.
+        twice = tl.inline_asm_elementwise(TO_E4M3, "=h,r,r", [scaled, scaled], tl.uint16, True, 1)
+        return twice.to(tl.uint8)
     elif CFG.casts_in_ptx:
         return tl.inline_asm_elementwise(TO_E4M3, "=h,r,r", [scaled], tl.uint8, True, 2)
     else:
