@@ -42,7 +42,7 @@ def run(schemes: Sequence[str], sizes: Sequence[int], token_counts: Sequence[int
             for name, seconds in times.items():
                 a_layer = seconds / count / _LAYERS_A_BLOCK
                 speedup = f"{times['fp32'] / seconds:.2f}×"
-                rows[name][f"{M} tokens"] = f"{a_layer * 1e6:.0f} µs" if name == "fp32" else speedup
+                rows[name][f"M = {M}"] = f"{a_layer * 1e6:.0f} µs" if name == "fp32" else speedup
                 if M == 1:
                     rate = _bytes_of(name, size) / a_layer
                     rows[name]["GB/s (share)"] = f"{rate / 1e9:.0f} ({rate / limit:.0%})"
