@@ -144,6 +144,7 @@ def _of_transformers(
     if generation is not None:
         model.generation_config = copy.deepcopy(generation)
     elif stored and model.can_generate():
+        stored.pop("compile_config", None)  # Older releases saved it, and transformers refuses it.
         model.generation_config = type(model.generation_config).from_dict(stored)
     return model, unused
 

@@ -125,4 +125,8 @@ def test_compile_generate_refuses_what_it_cannot_set_up():
 def test_a_model_that_compiles_its_decode_step_is_saved_and_loaded(tmp_path):
     model = fp8_fx.compile_generate(fp8_fx.quantize_(tiny.llama()), 16)
     model.save_pretrained(tmp_path)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path).max_cache_len == 16
+    assert fp8_fx.from_pretrained(tmp_path).generation_config.max_cache_len == 16
+    # As older releases wrote it.
+    (tmp_path / "generation_config.json").write_text(model.generation_config.to_json_string())
     assert fp8_fx.from_pretrained(tmp_path).generation_config.max_cache_len == 16

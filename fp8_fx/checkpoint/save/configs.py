@@ -61,6 +61,7 @@ def _of_transformers(model: "PreTrainedModel") -> Description:
     described.documents[files.CONFIG] = json.loads(config.to_json_string())
     if model.can_generate():
         generation = json.loads(model.generation_config.to_json_string())
+        generation.pop("compile_config", None)  # transformers cannot read one back.
         described.documents[files.GENERATION_CONFIG] = generation
     return described
 
