@@ -7,6 +7,8 @@ TORCH_VERSIONS ?= 2.11 2.12 2.13 2.14 2.15 2.16
 WORKERS ?= auto
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
 IN_CI = not accuracy and not slow
+# Long tests that depend little on the versions of torch and Triton.
+NEWEST_ONLY = test_targets and others or shuffled or candidate and many or avx or amx and not int
 
 .PHONY: demo test test-all test-oldest test-versions test-ptx test-stand-in lint
 .PHONY: cpu-peers gpu-check gpu-check-dry gpu-present
@@ -32,7 +34,7 @@ test-stand-in: $(VENV)/installed-dev
 
 test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/python $(PYTEST) \
-		-k "not (test_targets and others or shuffled or (candidate and many))" \
+		-k "not ($(NEWEST_ONLY))" \
 		tests/backend tests/weights tests/passes tests/checkpoint tests/integrations \
 		tests/released tests/kernels tests/distributed/test_sharding.py \
 		tests/test_everyday.py tests/test_ops.py tests/test_compat.py $(ARGS)
