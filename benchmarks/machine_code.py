@@ -2,8 +2,7 @@
 
 `python -m benchmarks.machine_code sm_90 'sm_80=weight-only.*'` prints, for each build, how many
 instructions its main loop has, how many are for tensor cores (MMAs), and how many a thread runs for
-each of its weights. Fewer is better, but this
-is no timing. Run it without TRITON_INTERPRET.
+each of its weights. Fewer is better, but this is no timing. Run it without TRITON_INTERPRET.
 """
 
 import argparse
@@ -102,10 +101,10 @@ def build(case: Case, gpu: GPU, every: bool) -> dict[str, list[dict[str, Any]]]:
     }
 
 
-def _step(runner: Any) -> dict[str, float | None]:
+def _step(runner: Any) -> dict[str, float]:
     """How many weights each thread has in one step of the main loop."""
     if not hasattr(runner, "tile"):
-        return {"weights_a_step": None}
+        return {}
     tile, matrices = runner.tile, 2 if runner.problem.gated else 1
     return {"weights_a_step": matrices * tile.BLOCK_N * tile.BLOCK_K / (32 * tile.num_warps)}
 

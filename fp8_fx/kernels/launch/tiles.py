@@ -147,7 +147,8 @@ def candidate_tiles(problem: Problem, gpu: GPU) -> list[Tile]:
     if problem.M > FEW_TOKENS and not _multiplies_fp32(problem):
         tiles = _many_token_tiles(table.many, problem, gpu)
     elif table.unpacking and _unpacks_for_few_tokens(problem):
-        tiles = _few_token_tiles(table.unpacking, problem, gpu)[:2]  # It always splits K if it can.
+        # Two warps fill a processor only with split K, so the tile without it is not tried.
+        tiles = _few_token_tiles(table.unpacking, problem, gpu)[:2]
     else:
         tiles = _few_token_tiles(table.few, problem, gpu)
         if table.narrows:
@@ -163,7 +164,7 @@ def _unpacks_for_few_tokens(problem: Problem) -> bool:
 
 
 def _with_narrow_tile(tiles: list[Tile], problem: Problem, gpu: GPU) -> list[Tile]:
-    """It takes the place of the last tile, so that there are no more to build."""
+    """Offer a tile of 32 rows in place of the last one, so that there are no more to build."""
     default, *others = dict.fromkeys(_fit(tile, problem, gpu) for tile in tiles)
     programs = count_tiles(problem.M, problem.output_Ns, default) * default.split_k
     if not others or problem.M > 16 or programs > 0.75 * gpu.processors:

@@ -49,7 +49,7 @@ def decode(pairs: tl.tensor, scales: tl.tensor, CFG: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _factors(scales: tl.tensor, DTYPE: tl.constexpr, CFG: tl.constexpr) -> tl.tensor:
-    """Block scales as 16-bit values, less the gain."""
+    """Block scales as 16-bit values, divided by `CFG.gain`, which the epilogue restores."""
     if tl.float16 == DTYPE:
         return from_e4m3(scales)
     else:  # These fp32 bits are the value / 2**120. As in a weight's codes, NaN reads as 480.
