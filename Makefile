@@ -3,14 +3,16 @@ VENV ?= .venv
 # The oldest supported versions get an environment of their own.
 OLDEST_VENV ?= .venv-oldest
 OLDEST = "torch==2.11.*" "triton==3.6.*" "transformers==5.17.*"
+VLLM_VENV ?= .venv-vllm
+VLLM = vllm==0.36.0
 TORCH_VERSIONS ?= 2.11 2.12 2.13 2.14 2.15 2.16
 WORKERS ?= auto
 PYTEST = -m pytest -n $(WORKERS) --dist worksteal
-IN_CI = not accuracy and not slow
+IN_CI = not accuracy and not slow and not vllm
 # Long tests that depend little on the versions of torch and Triton.
 NEWEST_ONLY = test_targets and others or shuffled or candidate and many or avx or amx and not int
 
-.PHONY: demo test test-all test-oldest test-versions test-ptx test-stand-in lint
+.PHONY: demo test test-all test-oldest test-versions test-ptx test-stand-in test-vllm lint
 .PHONY: cpu-peers gpu-check gpu-check-dry gpu-present
 .NOTPARALLEL:
 .SECONDARY:
@@ -40,6 +42,12 @@ test-oldest: $(OLDEST_VENV)/installed
 		tests/test_everyday.py tests/test_ops.py tests/test_compat.py $(ARGS)
 	TRITON_INTERPRET=0 $(OLDEST_VENV)/bin/python $(PYTEST) --no-skips tests/ptx $(ARGS)
 	$(OLDEST_VENV)/bin/python -m tests.stand_in $(PYTEST) --no-skips tests/stand_in $(ARGS)
+
+test-vllm: export VLLM_TARGET_DEVICE = cpu
+test-vllm: export VLLM_HOST_IP = 127.0.0.1
+test-vllm: export VLLM_NO_USAGE_STATS = 1
+test-vllm: $(VLLM_VENV)/installed
+	$(VLLM_VENV)/bin/python $(PYTEST) tests/readers/test_vllm.py -m vllm $(ARGS)
 
 test-versions: $(addprefix test-torch-,$(TORCH_VERSIONS))
 
@@ -88,6 +96,11 @@ $(VENV)/installed-%: pyproject.toml
 
 $(OLDEST_VENV)/installed: pyproject.toml
 	$(call install,$(OLDEST_VENV),$(OLDEST) --editable ".[dev]")
+	touch $@
+
+$(VLLM_VENV)/installed: pyproject.toml tests/readers/requirements.txt
+	$(call install,$(VLLM_VENV),--requirement tests/readers/requirements.txt --editable ".[test]")
+	$(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV)/bin/python --no-deps $(VLLM)
 	touch $@
 
 .venv-torch%/installed: pyproject.toml

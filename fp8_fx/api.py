@@ -194,7 +194,8 @@ def suggest_recipe(
     Args:
         model: An unquantized model, which does not change.
         batches: Typical inputs. Each is a tensor, a tuple of arguments or a dict of keywords.
-        keep: How many of the most sensitive layers to leave alone. The default is 3.
+        keep: How many of the most sensitive layers to leave alone. The default is 3. Siblings that
+            servers fuse, such as q, k and v, count as one.
         bits: In place of `keep`: the mean size of a weight. Within it, each layer gets `nvfp4`,
             `rowwise` or None.
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from fp8_fx.accuracy.batches import Batch, read_batches
-from fp8_fx.accuracy.fitting import experts_have_whole_blocks, fit_weight
+from fp8_fx.accuracy.fitting import experts_have_whole_blocks, fit_weight, round_plainly
 from fp8_fx.accuracy.hessians import gather_hessians
 from fp8_fx.accuracy.isolation import device_for, duplicate, replica_of
 from fp8_fx.accuracy.search import search_width
@@ -30,7 +30,8 @@ from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.recipe import RecipeLike
 from fp8_fx.warning import warn
 from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion
-from fp8_fx.weights.packing import oriented, prepare, quantize_weight
+from fp8_fx.weights.packing import oriented, prepare
+from fp8_fx.weights.sharing import shared_scales, sharing_groups
 from fp8_fx.weights.tensor import FP8Weight
 
 _FEWEST_TOKENS = 32  # that an expert is calibrated from
@@ -43,7 +44,10 @@ def calibrated(
     """Calibrate on entry. The body installs the result, and Ctrl-C waits until it has."""
     with tempfile.TemporaryDirectory(prefix="fp8_fx-") as folder:
         with torch.inference_mode(False), torch.no_grad():
-            files, notes = _Calibration(replica_of(model, recipe), Path(folder), gptq).run(batches)
+            calibration = _Calibration(replica_of(model, recipe), Path(folder), gptq)
+            files, notes = calibration.run(batches)
+        scales = calibration.shared_scales
+        del calibration  # Its replica would keep the original weights alive.
         for note in notes:
             warn(note)
 
@@ -51,7 +55,7 @@ def calibrated(
             place: Place, module: nn.Module, weight: Tensor, setting: Setting
         ) -> Quantized:
             if place not in files:
-                return quantize_weight(weight, setting.weight_format)
+                return round_plainly(weight, setting.weight_format, scales.get(place))
             stored = safetensors.torch.load(files[place].read_bytes())
             tensors = {name: tensor.to(weight.device, copy=True) for name, tensor in stored.items()}
             if (shift := tensors.pop("bias_shift", None)) is not None:
@@ -69,14 +73,16 @@ class _Calibration:
         self.settings = {
             place: setting for place, (setting, _) in plan_conversion(self.catalog).items()
         }
+        for place in self.settings:
+            if self.catalog.tensor_at(place).is_meta:
+                raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
+        self.shared_scales = shared_scales(self.catalog, self.settings)
+        self.input_peaks: dict[Place, float] = {}  # for static scales
         self.files: dict[Place, Path] = {}
         self.notes: dict[str, list[str]] = defaultdict(list)  # layers, by the warning about them
 
     def run(self, given: Iterable[object]) -> tuple[dict[Place, Path], list[str]]:
         """The file of each calibrated weight, and the warnings to give."""
-        for place in self.settings:
-            if self.catalog.tensor_at(place).is_meta:
-                raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
         kept = []
 
         def batches() -> Iterator[Batch]:
@@ -91,6 +97,10 @@ class _Calibration:
             for place, setting in self.settings.items()
         }
         seen = self._usable(observe(self.replica, batches(), widths))
+        self.input_peaks = {place: inputs.amax for place, inputs in seen.items()}
+        for group in sharing_groups(self.catalog, self.settings):
+            largest = max(self.input_peaks.get(place, 0) for place in group)
+            self.input_peaks |= dict.fromkeys(group, largest)
         with tqdm(desc="Quantizing", total=len(seen), leave=False, unit="layer") as progress:
 
             def fit(place: Place, hessians: Mapping[int, Tensor] | None) -> None:
@@ -151,7 +161,9 @@ class _Calibration:
         format, device = setting.weight_format, device_for(weight)
         weight = (weight.mT if inputs.transposed else weight).to(device)
         with torch.autocast(device.type, enabled=False):
-            quantized, fell_back = fit_weight(weight, format, inputs, hessians)
+            quantized, fell_back = fit_weight(
+                weight, format, inputs, hessians, self.shared_scales.get(place)
+            )
         if fell_back:
             self._note("keeps plain rounding where GPTQ's error was larger", place)
         if hessians is not None and hessians.keys() < inputs.matrices.keys():
@@ -160,8 +172,8 @@ class _Calibration:
         if inputs.through_bias:
             error = quantized.dequantize().neg_().add_(weight)
             tensors["bias_shift"] = error.mul_(inputs.matrices[0].mean.to(device)).sum(1)
-        if setting.has_tensor_scale and inputs.amax > 0:
-            largest = torch.tensor([inputs.amax], dtype=torch.float32, device=device)
+        if setting.has_tensor_scale and self.input_peaks[place] > 0:
+            largest = torch.tensor([self.input_peaks[place]], dtype=torch.float32, device=device)
             tensors["input_scale"] = scale_for(largest, format.largest, setting.scale_ub)
         self.files[place] = self.folder / f"{len(self.files)}.safetensors"
         self.files[place].write_bytes(safetensors.torch.save(tensors))

@@ -41,10 +41,14 @@ def experts_have_whole_blocks(shape: Sequence[int], format: Format, inputs: Inpu
 
 
 def fit_weight(
-    weight: Tensor, format: Format, inputs: Inputs, hessians: Mapping[int, Tensor] | None
+    weight: Tensor,
+    format: Format,
+    inputs: Inputs,
+    hessians: Mapping[int, Tensor] | None,
+    shared_scale: Tensor | None = None,
 ) -> tuple[Quantized, bool]:
     """With `hessians`, by GPTQ. The flag tells whether a matrix was better off without it."""
-    quantized, fell_back = quantize_weight(weight, format), False
+    quantized, fell_back = quantize_weight(weight, format, scale=shared_scale), False
     whole = slice(0, weight.shape[-2]), slice(0, weight.shape[-1])
     width = search_width(format) if hessians is None else 1
 
@@ -70,14 +74,22 @@ def fit_weight(
                 for expert, ranges in enumerate(_ranges(weight.shape, inputs))
             ]
         values = values.float().contiguous()
-        if not values.isfinite().all():
-            continue  # Plain rounding keeps the damage visible, and within its rows.
-        fitted = _search(values, plain, shares)
-        if _feed_back(values, fitted, plain, shares):
-            write(plain, fitted)
-        else:
+        # Otherwise plain rounding keeps the damage visible, and within its rows.
+        if values.isfinite().all():
+            fitted = _search(values, plain, shares)
+            if _feed_back(values, fitted, plain, shares):
+                write(plain, fitted)
+                continue
             fell_back = True
+        if shared_scale is not None:
+            write(plain, round_plainly(values, format, shared_scale))
     return quantized, fell_back
+
+
+def round_plainly(weight: Tensor, format: Format, shared_scale: Tensor | None) -> Quantized:
+    """For a weight that is not fitted. It still needs the scale that its fitted siblings have."""
+    scale = None if shared_scale is None else shared_scale * format.search_headroom
+    return quantize_weight(weight, format, scale=scale)
 
 
 def _ranges(shape: Sequence[int], inputs: Inputs) -> Iterator[tuple[slice, slice]]:

@@ -24,6 +24,7 @@ from fp8_fx.accuracy.outputs import main_output
 from fp8_fx.accuracy.statistics import is_as_stored
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import ATTACHED, Catalog, Place, is_transposed
+from fp8_fx.model.siblings import fused_groups
 from fp8_fx.warning import warn
 from fp8_fx.weights.convert import obstacle, plan_conversion
 from fp8_fx.weights.packing import misfit, oriented
@@ -43,8 +44,12 @@ def spare_the_worst(model: nn.Module, batches: Iterable[object], keep: int) -> d
     recipe = _configured_recipe(model)
     catalog = Catalog({"": replica_of(model, recipe)})
     costs = _rank(catalog, batches, lambda selected: [selected.setting]).costs
-    for worst, _ in sorted(costs, key=costs.__getitem__, reverse=True)[:keep]:
-        recipe |= _entries(catalog, worst, None)
+    by_place = {place: cost for (place, _), cost in costs.items()}
+    groups = _joined(list(by_place), _fused(list(by_place)))
+    groups.sort(key=lambda group: sum(map(by_place.__getitem__, group)), reverse=True)
+    for group in groups[:keep]:
+        for place in group:
+            recipe |= _entries(catalog, place, None)
     return recipe
 
 
@@ -81,7 +86,8 @@ def fit_budget(model: nn.Module, batches: Iterable[object], bits: float) -> dict
         error = sum(costs.get((place, scheme), rates[scheme] * counts[place]) for place in group)
         return Option(sum(sizes[place][scheme] for place in group), error)
 
-    groups = _launches(list(sizes), readers.values())
+    # Weights that read the same input share a launch only in one scheme.
+    groups = _joined(list(sizes), [*readers.values(), *_fused(list(sizes))])
     menus = [[option(group, scheme) for scheme in sizes[group[0]]] for group in groups]
     chosen = choose(menus, bits * sum(counts.values()))
     for group, index in zip(groups, chosen, strict=True):
@@ -116,10 +122,16 @@ def _sizes(catalog: Catalog, place: Place) -> dict[str | None, int]:
     return sizes
 
 
-def _launches(places: Sequence[Place], readers: Iterable[set[Place]]) -> list[list[Place]]:
-    """Group the weights that read the same input. They share a launch only in one scheme."""
+def _fused(places: Sequence[Place]) -> list[set[Place]]:
+    """The siblings that a server joins into one matrix, which has one scheme."""
+    by_layer = {place.layer: place for place in places}
+    return [{by_layer[layer] for layer in group} for group in fused_groups(by_layer)]
+
+
+def _joined(places: Sequence[Place], together: Iterable[set[Place]]) -> list[list[Place]]:
+    """Divide `places` into the smallest groups that keep each of these sets together."""
     groups = {place: {place} for place in places}
-    for siblings in readers:
+    for siblings in together:
         joined = set[Place]().union(*(groups[place] for place in siblings))
         groups |= dict.fromkeys(joined, joined)
     ordered = defaultdict(list)

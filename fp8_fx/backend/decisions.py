@@ -94,11 +94,13 @@ def _refused(decision: Decision, reason: Reason) -> Decision:
 
 def plan(decisions: Mapping[int, Decision], weights: Mapping[int, Tensor]) -> dict[int, WeightPlan]:
     plans = {}
-    first_with_scale: dict[float, int] = {}
+    first_with_scale: dict[tuple[float, ...], int] = {}
     for position, decision in decisions.items():
         if decision.setting:
             scale = getattr(local(weights[position]), "input_scale", None)
-            first = None if scale is None else first_with_scale.setdefault(float(scale), position)
+            first = None
+            if scale is not None:
+                first = first_with_scale.setdefault(tuple(scale.tolist()), position)
             plans[position] = WeightPlan(decision.setting, first)
     return plans
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _LICENSES = "LICENSE*"
+_CODE = "*.py"
 _MODULES = "modules.json"  # of a SentenceTransformer
 # What tokenizers and processors read from any folder.
 _TOKENIZER_FILES = (
@@ -70,7 +71,24 @@ def fetch(
         root = huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options)
     except HFValidationError:
         raise FileNotFoundError(f"{path} is neither a folder nor a name on the hub.") from None
-    return Path(root, subfolder)
+    folder = Path(root, subfolder)
+    if not only_config and (more := _named_files(folder, variant)):
+        patterns = [Path(subfolder, file).as_posix() for file in more]
+        huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options)
+    return folder
+
+
+def _named_files(folder: Path, variant: str | None) -> list[str]:
+    """What the files in `folder` refer to: the model's own code, and shards with unusual names."""
+    named = [_CODE] if _names_code(folder) else []
+    for index in files.main_names(variant):
+        if index.endswith(".json") and (folder / index).exists():
+            named += [file.name for file in files.shards_in(folder / index) if not file.exists()]
+    return named
+
+
+def _names_code(folder: Path) -> bool:
+    return any(b'"auto_map"' in file.read_bytes() for file in folder.glob("*config.json"))
 
 
 def tokenizer_files_in(folder: Path) -> list[Path]:
@@ -104,6 +122,14 @@ def copy_companions(model: nn.Module, folder: Path) -> None:
             shutil.copyfile(file, copy)
 
 
+def copy_code(model: nn.Module, folder: Path) -> None:
+    """If the model's source has code for its model, tokenizer or processor, whether used or not."""
+    source, _ = vars(model).get(_SOURCE) or (_find(model), False)  # type: ignore[arg-type]
+    if source and _names_code(Path(source)):
+        for file in _matching(Path(source), [_CODE]):
+            shutil.copyfile(file, folder / file.name)
+
+
 def source_of(model: nn.Module) -> Path | None:
     """The folder with the companions of a transformers model, if it was loaded from one."""
     if not (is_pretrained(model) and model.name_or_path):
@@ -129,7 +155,8 @@ def _find(model: "PreTrainedModel") -> Path | None:
     import huggingface_hub
     from huggingface_hub.errors import HFValidationError
 
-    name = str(model.name_or_path)
+    if not (name := str(model.name_or_path or "")):
+        return None
     config: object
     config = Path(name, files.CONFIG)
     if not config.exists():

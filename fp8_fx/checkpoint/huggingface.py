@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -57,6 +58,24 @@ def translate(
                 raise ValueError(f"{entries[key]} is a second source of {name!r}.")
             target.pieces[patterns.index(pattern)].append(entries[key])
     return found
+
+
+def remember_prefixes(model: nn.Module, stored_names: Collection[str]) -> None:
+    """A save must put back any prefix that loading took from the names, such as `vision_model.`."""
+    if not (is_pretrained(model) and stored_names):
+        return
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    table = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    optional = [rule for rule in table if isinstance(rule, loading.PrefixChange)]
+    if not optional:
+        return
+    renamings = [rule for rule in table if isinstance(rule, loading.WeightRenaming)]
+    for name in stored_names:
+        loading.rename_source_key(name, renamings, [])
+    unused = {id(rule) for rule in optional if not rule.was_used()}
+    hosts.set_conversions_to_undo(model, [rule for rule in table if id(rule) not in unused])
 
 
 def stacks_experts(converter: "WeightConverter") -> bool:
@@ -120,6 +139,24 @@ def tied_names(model: nn.Module) -> Mapping[str, str]:
     return getattr(model, "all_tied_weights_keys", {})  # set by `post_init`
 
 
+def target_in_any_class(model: nn.Module, known: set[str], layers: Collection[str]) -> list[str]:
+    """A target that finds `layers` also in a class with a head added, or without the model's own.
+
+    Where none matches, transformers takes codes for values. It is one pattern, because each target
+    that matches nothing gets a warning. `known` has all the model's names.
+    """
+    if not (is_pretrained(model) and model.base_model_prefix):
+        return []
+    prefix, is_base = f"{model.base_model_prefix}.", model.base_model is model
+    inner = [layer.removeprefix(prefix) for layer in layers if layer.startswith(prefix)]
+    inner = [layer for layer in inner if layer not in known]  # A head may have such a name.
+    if is_base:
+        inner = [layer for layer in layers if layer in known]
+    # transformers takes a pattern with the word "experts" to be the one for routed experts.
+    choices = "|".join(map(re.escape, dict.fromkeys(inner))).replace("experts", "expert[s]")
+    return [f"re:({re.escape(prefix)})?({choices})$"] if inner else []
+
+
 def may_lack(model: nn.Module, name: str) -> bool:
     """Whether the model says that it computes this tensor if a checkpoint has none."""
     return is_pretrained(model) and hosts.may_be_missing(model, name)
@@ -129,8 +166,7 @@ def declare_biases(model: nn.Module, config: "PreTrainedConfig", biases: set[str
     """Turn on the switches of `config` that add only these `biases`. Return those still absent."""
 
     def built_from(config: "PreTrainedConfig") -> set[str]:
-        with torch.device("meta"):
-            return set(type(model)(copy.deepcopy(config)).state_dict())
+        return set(_on_meta(model, config).state_dict())
 
     present = built_from(config)
     for switch, value in config.to_dict().items():
@@ -141,3 +177,25 @@ def declare_biases(model: nn.Module, config: "PreTrainedConfig", biases: set[str
             else:
                 setattr(config, switch, False)
     return biases - present
+
+
+def untie(model: nn.Module, config: "PreTrainedConfig", heads: set[str]) -> bool:
+    """Turn off `tie_word_embeddings` in `config`, if that unties these weights and no others."""
+
+    def switch(owner: "PreTrainedConfig") -> None:
+        for part in (owner, owner.get_text_config()):
+            part.tie_word_embeddings = False
+
+    trial = copy.deepcopy(config)
+    switch(trial)
+    # Through JSON, as a reader gets it: some configs take the switch to mean something else.
+    rebuilt = _on_meta(model, type(trial).from_dict(trial.to_dict()))
+    is_exact = tied_names(rebuilt).keys() == tied_names(model).keys() - heads
+    if is_exact:
+        switch(config)
+    return is_exact
+
+
+def _on_meta(model: nn.Module, config: "PreTrainedConfig") -> nn.Module:
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(config))

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -10,7 +11,7 @@ from fp8_fx.checkpoint.files import Entry
 from fp8_fx.compat.dynamo import plain_name
 from fp8_fx.model.catalog import Catalog, Place, expert_weights, join
 
-PACKED = "_packed"  # compressed-tensors adds this to the name of four-bit codes.
+PACKED = "_packed"  # compressed-tensors adds this to the name of packed codes.
 
 
 def places_of(catalog: Catalog) -> dict[str, Place]:
@@ -54,15 +55,21 @@ def layer_of(entry: Entry) -> str:
     return entry.name.removesuffix(PACKED).removesuffix(".weight")
 
 
-def aliases(catalog: Catalog, place: Place, entry: Entry) -> list[str]:
-    """All that a quantization config may call a layer, from the most specific on."""
+class Aliases(NamedTuple):
+    """All that a quantization config may call a layer, each from the most specific on."""
+
+    paths: Sequence[str]
+    classes: Sequence[str]
+
+
+def aliases(catalog: Catalog, place: Place, entry: Entry) -> Aliases:
     module = catalog.modules[place.path]
     classes = [cls.__name__ for cls in type(module).__mro__]
     if not expert_weights(module):
-        return [layer_of(entry), place.layer, *classes]
+        return Aliases([layer_of(entry), place.layer], classes)
     # ModelOpt names all of a module's experts by that module.
     experts = re.sub(r"(\.\d+)?\.\w+$", "", layer_of(entry))
-    return [layer_of(entry), place.layer, experts, place.path, *classes, "Linear"]
+    return Aliases([layer_of(entry), place.layer, experts, place.path], [*classes, "Linear"])
 
 
 def fused_heights(catalog: Catalog, place: Place, entry: Entry, packing: int) -> list[int]:

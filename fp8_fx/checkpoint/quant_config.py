@@ -4,24 +4,50 @@ import fnmatch
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import regex
 
 from fp8_fx.checkpoint import files
 from fp8_fx.checkpoint.json_fields import Json, typed
+from fp8_fx.checkpoint.names import Aliases
 from fp8_fx.formats.blockwise import BLOCKWISE_WEIGHT
 from fp8_fx.formats.format import Format
 from fp8_fx.formats.nvfp4 import NVFP4
 from fp8_fx.formats.schemes import Setting
 
-FORMAT_VERSION = 1
+# Version 2 adds packed int8. A file without any is still written as version 1.
+FORMAT_VERSION = 2
 # The key of our additions, both in a quantization config and in a safetensors header.
 OURS = "fp8_fx"
 BLOCK = BLOCKWISE_WEIGHT.block_size
 _MATCH_SECONDS = 0.25
 # What `any_expert` writes.
 _EXPERTS_TARGET = re.compile(r"re:(\w|\\\.)+\\\.\\d\+(\\\.[A-Za-z_]\w*)*\$")
+
+
+# What other readers show when they refuse a file, and the name of the group that says it.
+ONLY_OURS, BAR_GROUP = "needs fp8_fx.from_pretrained", "bar"
+
+
+@dataclass(frozen=True)
+class PackedIntegers:
+    """compressed-tensors' "pack-quantized": unsigned codes, side by side in int32 words."""
+
+    bits: int
+    group_size: int | None  # None gives a whole row one scale.
+    symmetric: bool
+
+    @property
+    def is_int8(self) -> bool:
+        """Whether the codes and scales are those of `int8_weight_only`."""
+        return self.bits == 8 and self.group_size is None and self.symmetric
+
+    def describe(self, name: str) -> str:
+        return (
+            f"{name!r} is 'pack-quantized' with 'num_bits': {self.bits}, 'group_size': "
+            f"{self.group_size} and 'symmetric': {self.symmetric}, and no scheme holds such codes."
+        )
 
 
 @dataclass(frozen=True)
@@ -35,16 +61,32 @@ class Encoding:
     per_row: bool = False  # `scale` has a value for each output, not one for the matrix.
     block_shape: tuple[int, int] = (1, NVFP4.block_size)
     inverted: bool = False  # `scale` and `input_scale` are stored as their reciprocals.
+    packed: PackedIntegers | None = None
+    # Why the inputs cannot be quantized as the producer meant, if they cannot.
+    input_refusal: str | None = None
 
     @property
     def format(self) -> Format:
         return self.setting.weight_format
 
+    def weight_only(self) -> "Encoding":
+        setting = self.setting.weight_only()
+        return replace(self, setting=setting, input_scale=(), input_refusal=None)
+
+
+def encoding_or_refusal(read: Callable[[Json], Encoding], fields: Json) -> Encoding | str:
+    """For a part of a config, which matters only if the model has a layer that it speaks of."""
+    try:
+        return read(fields)
+    except ValueError as error:
+        return str(error)
+
 
 @dataclass(frozen=True)
 class QuantConfig:
     # Targets are written as compressed-tensors does: a name, a class name or "re:" and a prefix.
-    targets: Mapping[str, Encoding]
+    # The first pattern that matches wins. A text in place of an encoding says why there is none.
+    targets: Mapping[str, Encoding | str]
     ignored: Sequence[str] = ()
     ours: bool = False  # fp8_fx wrote it.
     # Whether the file says which way the codes of an [inputs, outputs] weight lie: outputs first.
@@ -53,15 +95,17 @@ class QuantConfig:
     adapt: Callable[[Mapping[str, files.Entry]], Mapping[str, files.Entry]] = dict
     # What inverted scales were before rounding, by tensor name.
     exact_scales: Mapping[str, list[float]] = field(default_factory=dict)
+    kv_cache_scheme: Json | None = None  # in the words of compressed-tensors
 
-    def encoding(self, names: Sequence[str]) -> Encoding | None:
-        """For a layer that goes by `names`: its paths, then its classes."""
+    def encoding(self, names: Aliases) -> Encoding | None:
         target = self._targets.best_match(names)
-        return None if target is None else self.targets[target]
+        found = None if target is None else self.targets[target]
+        if isinstance(found, str):
+            raise ValueError(f"{found} That is for {names.paths[0]!r}.")
+        return found
 
-    def quantizes(self, names: Sequence[str]) -> bool:
-        is_ignored = self._ignored.best_match(names) is not None
-        return self.encoding(names) is not None and not is_ignored
+    def quantizes(self, names: Aliases) -> bool:
+        return self._ignored.best_match(names) is None and self.encoding(names) is not None
 
     @functools.cached_property
     def _targets(self) -> "_TargetList":
@@ -83,15 +127,17 @@ class _TargetList:
             if target.startswith("re:") and not is_looked_up:
                 self.patterns.append(_compile(key, target))
 
-    def best_match(self, names: Sequence[str]) -> str | None:
-        for name in names:
+    def best_match(self, names: Aliases) -> str | None:
+        """A name comes before a pattern, and that before a class."""
+        for name in names.paths:
             if name in self.targets:
                 return name
             if self.is_ours and any_expert(name) in self.targets:
                 return any_expert(name)
+        for name in names.paths:
             if pattern := _matching_pattern(name, self.patterns):
                 return pattern
-        return None
+        return next((name for name in names.classes if name in self.targets), None)
 
 
 def any_expert(layer: str) -> str:

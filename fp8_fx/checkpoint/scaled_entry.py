@@ -46,6 +46,10 @@ class ScaledEntry:
             return *self.entry.shape[:-1], self.entry.shape[-1] * self.encoding.format.code.packing
         return self.entry.shape
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.encoding is not None
+
     def values(self, expert: int | None, indices: Sequence[Tensor]) -> Tensor:
         """Some of the tensor, or of one of its experts, dequantized if need be."""
         if self.encoding:
@@ -126,7 +130,7 @@ def with_scales(
             raise ValueError(f"The checkpoint lacks {names[0]!r}, a scale of {entry}.")
         scale = flip(scale) if flipped else scale
         divides = kind == "input_scale" or (kind == "scale" and encoding.inverted)
-        _check(scale, block_dtypes if kind == "block_scales" else FLOATS, shapes, divides)
+        check_scale(scale, block_dtypes if kind == "block_scales" else FLOATS, shapes, divides)
         stored.scales[kind] = scale
     return stored
 
@@ -150,7 +154,7 @@ def _scale_shapes(
     return {"scale": scale, "block_scales": [blocks], "input_scale": single}
 
 
-def _check(
+def check_scale(
     scale: Entry, dtypes: Sequence[torch.dtype], shapes: Sequence[tuple[int, ...]], divides: bool
 ) -> None:
     if scale.shape not in shapes:

@@ -70,15 +70,18 @@ def _quantize(arguments: argparse.Namespace) -> str:
             warn(f"fp8_fx replaces the unquantized model in {out} when it is done.")
         model = plan.catalog.modules[""]
         before = sum(part.entry.empty().nbytes for step in plan.steps for part in step.reader.parts)
+        if carried := streaming.carried(plan):
+            warn(f"fp8_fx copies these, which the model does not use: {names.listed(carried)}.")
         if text is None:
-            streaming.convert(plan, out, limit)
+            streaming.convert(plan, out, limit, carried)
             settings = {place: step.setting for step in plan.steps for place in step.places}
             return _summary(plan.catalog, settings, before, out)
         Recipe(recipe).check(plan.catalog.names)
         batches = _batches(model, text)
         loading.run(plan)
-    quantize_(model, recipe or {}, batches, method="gptq")
-    saving.save(model, out, limit, add_companions=functools.partial(hub.copy_companions, model))
+        quantize_(model, recipe or {}, batches, method="gptq")
+        companions = functools.partial(hub.copy_companions, model)
+        saving.save(model, out, limit, add_companions=companions, carried=carried)
     catalog, tokens = Catalog({"": model}), sum(batch["input_ids"].numel() for batch in batches)
     settings = {place: getattr(weight, "setting", None) for place, weight in catalog.linears()}
     return f"Calibrated on {tokens:,} tokens.\n{_summary(catalog, settings, before, out)}"

@@ -58,6 +58,16 @@ def may_be_missing(model: "PreTrainedModel", tensor_name: str) -> bool:
     return any(re.search(pattern, tensor_name) for pattern in patterns)
 
 
+def set_conversions_to_undo(model: "PreTrainedModel", conversions: list[Any]) -> None:
+    """Saving applies these in reverse to the names of the tensors."""
+    model._weight_conversions = conversions  # type: ignore[assignment]
+
+
+def has_own_code(model_or_config: "PreTrainedModel | PreTrainedConfig") -> bool:
+    """Whether its class is from the model's repository, and saving must copy that file."""
+    return model_or_config._auto_class is not None
+
+
 def build_from_config(
     model_class: "type[PreTrainedModel]", config: "PreTrainedConfig", **options: Any
 ) -> "PreTrainedModel":

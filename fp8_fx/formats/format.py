@@ -92,6 +92,8 @@ class Format:
     # A weight-only main loop shrinks its codes by this, so that a sum overflows only where the
     # result does.
     weight_only_gain: ClassVar[float] = 2.0**24
+    # `scale_candidates` multiplies a per-tensor scale by this.
+    search_headroom: ClassVar[float] = 1.0
     has_scaled_mm: ClassVar[bool] = False  # `torch._scaled_mm` takes it as it is.
     takes_packed_input: ClassVar[bool] = False  # Its layers also take codes with block scales.
     # The fields that its arithmetic and its kernels allow to differ from their defaults.
@@ -239,7 +241,8 @@ class Quantized(NamedTuple):
     # [N / block_rows, K / block_size], rounded up. A matrix that was cut or joined inside a block
     # has a row for each of its own.
     block_scales: Tensor | None = None
-    input_scale: Tensor | None = None  # fp32 [1], for a weight whose input's scale is static
+    # For a weight whose input's scale is static: fp32 [1], or [experts] if theirs differ.
+    input_scale: Tensor | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -259,7 +262,10 @@ class Quantized(NamedTuple):
 
     def expert(self, index: int | slice | Tensor) -> "Quantized":
         matrices = self._replace(input_scale=None).map(lambda stack: stack[index])
-        return matrices._replace(input_scale=self.input_scale)
+        input_scale = self.input_scale
+        if input_scale is not None and input_scale.shape[0] > 1:
+            input_scale = input_scale[index].view(-1)
+        return matrices._replace(input_scale=input_scale)
 
     @property
     def is_by_row(self) -> bool:

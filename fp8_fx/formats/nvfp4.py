@@ -46,6 +46,7 @@ class NVFP4Format(Format):
     kernels = tensor_cores = "nvfp4"
     exact_dtype = torch.float16
     takes_packed_input = True
+    search_headroom = 2.0
     code: Element = E2M1
     block_scale: Element | None = E4M3
     block_size: int = 16
@@ -61,9 +62,10 @@ class NVFP4Format(Format):
     def scale_candidates(self, plain: Quantized) -> list[Quantized]:
         """The global scale doubles, to leave room for block scales above the plain ones."""
         assert plain.block_scales is not None
-        halved = (plain.block_scales.float() / 2).to(E4M3.dtype).view(torch.int8)
+        scale = self.search_headroom * plain.scale
+        halved = (plain.block_scales.float() / self.search_headroom).to(E4M3.dtype).view(torch.int8)
         neighbours = ((halved + step).clamp_(min=0).view(E4M3.dtype) for step in _SCALE_STEPS)
-        return [plain._replace(scale=2 * plain.scale, block_scales=scales) for scales in neighbours]
+        return [plain._replace(scale=scale, block_scales=scales) for scales in neighbours]
 
 
 NVFP4 = NVFP4Format()

@@ -74,6 +74,7 @@ def from_pretrained(
     device_map = device if device_map is None else device_map
     with planned(path_or_hub_id, recipe, weight_only, dummy, dtype, options) as plan:
         model = plan.catalog.modules[""]
+        loading.warn_of_unused(plan)
         if device_map is None:
             loading.run(plan)
         else:

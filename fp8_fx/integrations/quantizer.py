@@ -22,7 +22,8 @@ from fp8_fx.integrations.placement import refuse_disk
 from fp8_fx.model.catalog import Catalog, attach, is_transposed, join
 from fp8_fx.model.recipe import Recipe, RecipeLike, as_entries
 from fp8_fx.weights.convert import assign, plan_conversion, quantize_in_place, warn_of_leftovers
-from fp8_fx.weights.packing import quantize_weight
+from fp8_fx.weights.packing import quantize_weight, tensor_scale
+from fp8_fx.weights.sharing import sharing_groups
 from fp8_fx.weights.tensor import FP8Weight
 
 
@@ -75,10 +76,19 @@ class _Quantizer(HfQuantizer):
         catalog = attach(model, self.quantization_config.recipe)
         tied = huggingface.tied_names(model)
         self.settings: dict[str, Setting] = {}
-        for place, (setting, users) in plan_conversion(catalog).items():
+        planned = plan_conversion(catalog)
+        for place, (setting, users) in planned.items():
             name = join(place.path, place.attribute)
             if len(users) == 1 and name not in {*tied, *tied.values()}:
                 self.settings[name] = setting
+        self.siblings: dict[str, list[str]] = {}
+        settings = {place: setting for place, (setting, _) in planned.items()}
+        for group in sharing_groups(catalog, settings):
+            names = [join(place.path, place.attribute) for place in group]
+            self.siblings |= dict.fromkeys(names, names)
+            if not all(name in self.settings for name in names):  # One is tied, so all wait.
+                for name in names:
+                    self.settings.pop(name, None)
 
     def param_needs_quantization(self, model: nn.Module, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.settings and not is_sharded(model.get_parameter(param_name))
@@ -88,7 +98,7 @@ class _Quantizer(HfQuantizer):
         return setting.weight_format.bytes_per_value if setting else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize(self.settings)
+        return _Quantize(self.settings, self.siblings)
 
     def _process_model_after_weight_loading(self, model: nn.Module, **kwargs: Any) -> nn.Module:
         for name in self.settings:
@@ -113,8 +123,8 @@ def _metadata_of(file: Path) -> dict[str, str]:
 
 
 class _Quantize(ConversionOps):
-    def __init__(self, settings: Mapping[str, Setting]) -> None:
-        self.settings = settings
+    def __init__(self, settings: Mapping[str, Setting], siblings: Mapping[str, list[str]]) -> None:
+        self.settings, self.siblings = settings, siblings
 
     def convert(self, input_dict: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
         converted = {}
@@ -127,12 +137,31 @@ class _Quantize(ConversionOps):
     def _weight(self, model: nn.Module, name: str, value: Tensor) -> Tensor:
         if name not in self.settings:
             return value
-        path, _, attribute = name.rpartition(".")
         # transformers leaves this check to the quantizer.
         if value.shape != (shape := model.get_parameter(name).shape):
             raise ValueError(f"{name!r} is {list(shape)} in the model, not {list(value.shape)}.")
+        if name not in self.siblings:
+            return self._quantized(model, name, value, None)
+        # Their shared scale needs all their values, so the earlier ones wait in the model.
+        earlier = {other: model.get_parameter(other) for other in self.siblings[name]}
+        del earlier[name]
+        if any(weight.is_meta or is_sharded(weight) for weight in earlier.values()):
+            return value
+        scale = tensor_scale([value, *earlier.values()], self.settings[name].weight_format)
+        for other, values in earlier.items():
+            weight = self._quantized(model, other, values, scale)
+            vars(weight).update(vars(values))  # transformers marks what it has loaded.
+            path, _, attribute = other.rpartition(".")
+            setattr(model.get_submodule(path), attribute, weight)
+        return self._quantized(model, name, value, scale)
+
+    def _quantized(
+        self, model: nn.Module, name: str, value: Tensor, scale: Tensor | None
+    ) -> nn.Parameter:
+        path, _, attribute = name.rpartition(".")
         setting = self.settings[name]
         transposed = is_transposed(model.get_submodule(path), attribute)
         with torch.inference_mode(False):
-            quantized = quantize_weight(value.mT if transposed else value, setting.weight_format)
+            matrix = value.mT if transposed else value
+            quantized = quantize_weight(matrix, setting.weight_format, scale=scale)
             return nn.Parameter(FP8Weight(quantized, setting, transposed, value.dtype), False)

@@ -57,6 +57,7 @@ class Problem:
     scales_by_row: bool = False  # see `Quantized.block_scales`
     experts: int = 0  # rounded up to a power of two
     grouped: bool = False  # Tokens are sorted by expert.
+    scale_by_expert: bool = False  # Each expert has a static input scale of its own.
     norm: Norm | None = None
 
     @property
@@ -100,7 +101,7 @@ class Operands(NamedTuple):
     codes: Sequence[Tensor] = ()
     scales: Sequence[Tensor] = ()
     biases: Sequence[Tensor | None] = ()
-    # [M, 1] for a quantized `x`. Otherwise [1], if the scheme has one scale for all tokens.
+    # [M, 1] for a quantized `x`. Otherwise [1] or [experts], if the scheme has a tensor scale.
     x_scale: Tensor | None = None
     residual: Tensor | None = None
     block_scales: Sequence[Tensor] = ()

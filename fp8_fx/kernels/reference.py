@@ -43,6 +43,15 @@ def tokens_by_expert(
             yield expert, owners == expert
 
 
+def expert_of_each_token(tokens: int, ends: Tensor | None, owners: Tensor | None) -> Tensor:
+    """Tokens past the last end get the last expert."""
+    if ends is None:
+        assert owners is not None
+        return owners
+    rows = torch.arange(tokens, device=ends.device)
+    return (rows[:, None] >= ends[:-1]).sum(1)
+
+
 def normalized(norm: Norm | None, operands: Operands) -> Tensor:
     """The input after a fused norm, in fp32 and not rounded."""
     x, weight, bias = operands.x.float(), operands.norm_weight, operands.norm_bias
@@ -80,7 +89,10 @@ def linear(problem: Problem, operands: Operands) -> list[Tensor]:
             quantized = operands.quantized_input(setting)
         else:
             x = normalized(problem.norm, operands)
-            quantized = format.quantize(x, scale=operands.x_scale, scale_ub=setting.scale_ub)
+            scale = operands.x_scale
+            if problem.scale_by_expert and scale is not None:
+                scale = scale[expert_of_each_token(len(x), operands.ends, operands.owners), None]
+            quantized = format.quantize(x, scale=scale, scale_ub=setting.scale_ub)
         x, x_scale = quantized.unscaled(), quantized.scale
     products = []
     with torch.autocast(x.device.type, enabled=False):

@@ -90,7 +90,8 @@ def _check_input_scales(problem: Problem, operands: Operands) -> None:
         shape = (*operands.x.shape[:-1], format.blocks_in(problem.K))
         _require_tensor("x_block_scales", operands.x_block_scales, format.block_scale.dtype, shape)
     elif not problem.prequantized and operands.x_scale is not None:
-        _require_tensor("input_scale", operands.x_scale, torch.float32, (1,))
+        count = len(operands.codes[0]) if problem.scale_by_expert else 1
+        _require_tensor("input_scale", operands.x_scale, torch.float32, (count,))
 
 
 def _check_norm(problem: Problem, operands: Operands) -> None:

@@ -17,6 +17,7 @@ from fp8_fx.formats.format import (
 from fp8_fx.formats.fp8 import ROWWISE
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.kernels.problem import Norm, Operands, Problem
+from fp8_fx.kernels.reference import expert_of_each_token
 from fp8_fx.ops.checks import require, validate
 from fp8_fx.ops.dispatch import library, run
 from fp8_fx.ops.gradient import run_with_gradient
@@ -65,8 +66,8 @@ def _linear(
     """`activation(x @ w.T + bias) + residual` for each weight; `weights` serve the gradient.
 
     `x_scale` and `x_block_scales` describe an `x` that is quantized already, and `input_scale` is
-    the layer's static scale. Stacked weights take `ends` or `owners`, or else an `x` that has a
-    matrix for each expert. A `norm` of "rms" or "layer" is applied to `x` first.
+    the layer's static scale, or each expert's. Stacked weights take `ends` or `owners`, or else an
+    `x` that has a matrix for each expert. A `norm` of "rms" or "layer" is applied to `x` first.
     """
     require(scheme in SCHEMES, f"scheme must be one of {tuple(SCHEMES)}")
     require(
@@ -127,6 +128,7 @@ def _linear(
         scales_by_row=scales_by_row,
         experts=next_power_of_two(experts) if experts else 0,
         grouped=ends is not None,
+        scale_by_expert=bool(experts) and x.dtype in FLOATS and _has_several(operands.x_scale),
         norm=fused_norm,
     )
     validate(problem, operands, weights, kernel)
@@ -143,6 +145,10 @@ def _linear(
 
 def _dtype_of(tensor: Tensor | None) -> torch.dtype | None:
     return None if tensor is None else tensor.dtype
+
+
+def _has_several(scales: Tensor | None) -> bool:
+    return scales is not None and int(scales.numel()) > 1
 
 
 def _has_scales_by_row(operands: Operands, format: Format) -> bool:
@@ -187,6 +193,8 @@ def _quantized_input(
     format = replace(layer_format, block_rows=1) if is_own_type else ROWWISE
     if scale is None and static_scale is not None:
         scale = static_scale * (layer_format.largest / format.largest)
+        if _has_several(scale):
+            scale = scale[expert_of_each_token(len(codes), operands.ends, operands.owners), None]
     ones = unit_scales(codes)
     scale = ones if scale is None else scale.float().expand_as(ones)
     if format.block_size and block_scales is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8_fx.formats.format import Quantized, ceil_div
 from fp8_fx.kernels.problem import Norm, Operands, Problem
+from fp8_fx.kernels.reference import expert_of_each_token
 
 # Elements that are worked on at a time, so that temporaries stay small.
 PIECE = 2**22
@@ -80,6 +81,12 @@ def exact_operands(problem: Problem, size: Size, device: torch.device, seed: int
         owners = owners if any(problem.biases) else None
     elif experts:
         owners = random.integers(0, experts - 1, tokens, dtype=torch.int32)
+    if problem.scale_by_expert and operands.x_scale is not None:
+        # Each token grows with its expert's scale, so its codes stay exact. With a smaller scale
+        # than its own they would saturate.
+        factors = 4.0 ** (torch.arange(experts, device=device) % 3)
+        operands.x.mul_(factors[expert_of_each_token(tokens, ends, owners), None])
+        operands = operands._replace(x_scale=operands.x_scale * factors)
     if problem.residual:
         residual = random.empty(problem.residual, tokens, problem.Ns[0])
         fill(residual, lambda *shape: random.uniform(-1, 1, *shape))

@@ -16,6 +16,7 @@ from fp8_fx.weights.codes import refuse_codes
 from fp8_fx.weights.copies import fits, fp8_copies
 from fp8_fx.weights.layers import NVFP4Linear, override_layer
 from fp8_fx.weights.packing import misfit, oriented, quantize_weight
+from fp8_fx.weights.sharing import shared_scales
 from fp8_fx.weights.tensor import FP8Weight
 
 ADDED_BIAS = "_fp8_fx_added_bias"
@@ -93,6 +94,8 @@ def quantize_in_place(catalog: Catalog, quantizer: WeightQuantizer | None = None
     for place in planned:
         if catalog.tensor_at(place).is_meta:
             raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
+    settings = {place: setting for place, (setting, _) in planned.items()}
+    scales = {} if quantizer else shared_scales(catalog, settings)
     for first, (setting, users) in planned.items():
         module = catalog.modules[first.path]
         weight = local(getattr(module, first.attribute))
@@ -100,7 +103,7 @@ def quantize_in_place(catalog: Catalog, quantizer: WeightQuantizer | None = None
         quantized = (
             quantizer(first, module, weight, setting)
             if quantizer
-            else quantize_weight(weight, setting.weight_format)
+            else quantize_weight(weight, setting.weight_format, scale=scales.get(first))
         )
         install(catalog, users, quantized, setting, weight.dtype)
 

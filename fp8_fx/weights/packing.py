@@ -1,6 +1,6 @@
 """From a weight to codes and scales, and from a view of a weight to a slice of those."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,22 +19,41 @@ def allocate(shape: Sequence[int], format: Format, device: torch.device | str) -
 
 
 @torch.no_grad()
-def quantize_weight(weight: Tensor, format: Format, into: Quantized | None = None) -> Quantized:
-    """For [N, K] or [experts, N, K], in slices that keep the temporaries small."""
+def quantize_weight(
+    weight: Tensor, format: Format, into: Quantized | None = None, scale: Tensor | None = None
+) -> Quantized:
+    """For [N, K] or [experts, N, K], in slices that keep the temporaries small.
+
+    `scale` replaces the one that a per-tensor format would take from a matrix.
+    """
     into = into or allocate(weight.shape, format, weight.device)
     if weight.ndim == 3:
         for index, matrix in enumerate(weight):
             quantize_weight(matrix, format, into.expert(index))
         return into
-    N, K = weight.shape
-    rows = round_up(max(N // 16, 2**16 // K, 1), format.block_rows)
-    scale = None
+    N, rows = len(weight), _rows_at_a_time(weight, format)
     if format.per_tensor:
-        scale = torch.stack([format.tensor_scale(part) for part in weight.split(rows)]).amax(0)
+        scale = tensor_scale([weight], format) if scale is None else scale.to(weight.device)
     for start in range(0, N, rows):
         part = format.quantize(weight[start : start + rows], scale=scale)
         write(into.channels(start, min(start + rows, N)), part)
     return into
+
+
+@torch.no_grad()
+def tensor_scale(matrices: Iterable[Tensor], format: Format) -> Tensor:
+    """The per-tensor scale of one matrix, or of several as if they were joined."""
+    scales = [
+        format.tensor_scale(part)
+        for matrix in matrices
+        for part in matrix.split(_rows_at_a_time(matrix, format))
+    ]
+    return torch.stack([scale.to(scales[0].device) for scale in scales]).amax(0)
+
+
+def _rows_at_a_time(matrix: Tensor, format: Format) -> int:
+    N, K = matrix.shape
+    return round_up(max(N // 16, 2**16 // K, 1), format.block_rows)
 
 
 def write(target: Quantized, source: Quantized) -> None:

@@ -113,9 +113,9 @@ class FP8Weight(Tensor):
         if scale is None:
             self.input_scale = None
             return
-        if self.input_scale is None:
+        if self.input_scale is None or self.input_scale.numel() < scale.numel():
             with torch.inference_mode(False):
-                self.input_scale = self.scale.new_empty(1)
+                self.input_scale = self.scale.new_empty(scale.numel())
         self.input_scale.data.copy_(scale)
 
     def dequantize(self) -> Tensor:

@@ -108,10 +108,10 @@ def test_real_architectures(name, method, monkeypatch):
     model, tokens = BUILDS[name](), torch.randint(1, 100, (16, 32))
     routed, fit_weight = [], calibration.fit_weight
 
-    def recording(weight, format, inputs, hessians):
+    def recording(weight, format, inputs, *more):
         if inputs.experts > 1:
             routed.append([each.count for each in inputs.matrices.values()])
-        return fit_weight(weight, format, inputs, hessians)
+        return fit_weight(weight, format, inputs, *more)
 
     monkeypatch.setattr(calibration, "fit_weight", recording)
     recipe = {"*": "nvfp4_weight_only"}
@@ -131,9 +131,9 @@ def test_real_architectures(name, method, monkeypatch):
 def test_each_implementation_finds_the_same_hessians(monkeypatch):
     found, fit_weight = [], calibration.fit_weight
 
-    def recording(weight, format, inputs, hessians):
+    def recording(weight, format, inputs, hessians, *more):
         found[-1].append(hessians)
-        return fit_weight(weight, format, inputs, hessians)
+        return fit_weight(weight, format, inputs, hessians, *more)
 
     monkeypatch.setattr(calibration, "fit_weight", recording)
     model, tokens = tiny.mixtral(), torch.randint(1, 100, (8, 32))

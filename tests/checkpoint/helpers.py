@@ -72,3 +72,12 @@ def bits(model):
 @torch.no_grad()
 def logits(model, tokens=None):
     return model(torch.arange(1, 13).view(2, 6) if tokens is None else tokens).logits
+
+
+def lift_bar(folder):
+    """Remove the marks that make other readers refuse a checkpoint."""
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"].pop("transform_config", None)
+    config["quantization_config"]["config_groups"].pop("bar", None)
+    config["quantization_config"]["quantization_status"] = "compressed"
+    (folder / "config.json").write_text(json.dumps(config))

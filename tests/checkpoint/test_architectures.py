@@ -54,9 +54,9 @@ def test_round_trip(build, scheme, tmp_path):
     model = fp8_fx.quantize_(build(), {"*": scheme})
     if scheme == "tensorwise":
         for name in settings(model):
-            model.get_parameter(name).set_input_scale(torch.rand(1))
-    caveat = "NVFP4 experts" if build is tiny.deepseek else "no nn.Linear"
-    is_portable = build is tiny.deepseek and "nvfp4" not in scheme
+            model.get_parameter(name).set_input_scale(torch.tensor([0.5 + name.count("down")]))
+    caveat = "would .* these (NVFP4 )?experts" if build is tiny.deepseek else "no nn.Linear"
+    is_portable = build is tiny.deepseek and scheme in ("rowwise", "tensorwise")
     with contextlib.nullcontext() if is_portable else pytest.warns(UserWarning, match=caveat):
         fp8_fx.save(model, tmp_path)
     assert bits(fp8_fx.from_pretrained(tmp_path)) == bits(model)
@@ -85,9 +85,19 @@ def test_a_quantized_head_leaves_its_embedding_alone(tmp_path):
     assert torch.equal(loaded.model.embed_tokens.weight, model.model.embed_tokens.weight)
     before = bits(loaded)
     assert bits(fp8_fx.load(loaded, tmp_path / "original")) == before
-    with pytest.warns(UserWarning, match="use the embedding.*'lm_head'"):
-        fp8_fx.save(loaded, tmp_path)
-    assert bits(fp8_fx.from_pretrained(tmp_path)) == before
+    fp8_fx.save(loaded, tmp_path)
+    again = fp8_fx.from_pretrained(tmp_path)
+    assert bits(again) == before and not again.config.tie_word_embeddings
+    assert loaded.config.tie_word_embeddings
+
+
+def test_a_quantized_head_is_barred_where_the_switch_would_untie_more(tmp_path):
+    sizes = {"d_model": 32, "d_ff": 32, "d_kv": 16, "num_layers": 1, "vocab_size": 64}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+    fp8_fx.quantize_(model, {"lm_head": "rowwise"})
+    with pytest.warns(UserWarning, match="use the embedding.*'lm_head"):
+        fp8_fx.save(model, tmp_path)
+    assert bits(fp8_fx.from_pretrained(tmp_path)) == bits(model)
 
 
 def test_a_head_that_is_stored_too_stays_tied_only_if_it_is_equal(tmp_path):
@@ -169,18 +179,19 @@ def test_a_missing_expert_is_an_error(gone, tmp_path):
         fp8_fx.from_pretrained(write(tmp_path, kept, BLOCKS, **config))
 
 
-def test_experts_share_the_largest_input_scale(tmp_path):
+def test_each_expert_keeps_its_input_scale(tmp_path):
     tensors, config = published(tiny.mixtral(), tmp_path / "original")
     for name in [name for name in tensors if ".experts." in name]:
         number = torch.tensor(1.0 + int(name.split(".")[-3]))
         tensors[name], tensors[f"{name}_scale"] = codes(*tensors[name].shape), number / 1024
         tensors[name.replace("weight", "input_scale")] = number
     quantization = PER_TENSOR | {"exclude_modules": ["*.self_attn*"]}
-    with pytest.warns(UserWarning, match=f"largest of their input scales: '{EXPERTS}"):
-        model = fp8_fx.from_pretrained(write(tmp_path, tensors, quantization, **config))
+    model = fp8_fx.from_pretrained(write(tmp_path, tensors, quantization, **config))
     weight = model.get_parameter(f"{EXPERTS}.gate_up_proj")
-    assert weight.input_scale == 4
+    assert weight.input_scale.tolist() == [1, 2, 3, 4]
     assert (weight.scale[:, 0, 0] * 1024).tolist() == [1, 2, 3, 4]
+    fp8_fx.save(model, tmp_path / "again")
+    assert bits(fp8_fx.from_pretrained(tmp_path / "again")) == bits(model)
 
 
 def test_code_that_a_config_names_is_not_run(tmp_path):

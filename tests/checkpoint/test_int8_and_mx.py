@@ -61,9 +61,9 @@ def test_files_of_compressed_tensors(preset, scheme, tmp_path):
 
 def test_other_readers_refuse_a_rotated_layer(tmp_path):
     pytest.importorskip("compressed_tensors")
-    with pytest.warns(UserWarning, match="refuse these rotated layers"):
+    with pytest.warns(UserWarning, match="would not rotate the inputs"):
         fp8_fx.save(fp8_fx.quantize_(tiny.llama(), {"*": "int8"}), tmp_path)
-    with pytest.raises(ValueError, match="rotated_int"):
+    with pytest.raises(ValueError, match=r"needs fp8_fx\.from_pretrained"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 

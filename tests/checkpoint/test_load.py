@@ -156,13 +156,18 @@ def test_a_bad_tensor_is_named_and_changes_nothing(name, value, tmp_path):
         ({"quant_method": "gptq"}, "'quant_method': 'gptq'"),
         (PER_TENSOR | {"quant_algo": "W4A8_AWQ"}, "'quant_algo': 'W4A8_AWQ'"),
         (PER_TENSOR | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "'0.weight_scale'"),
-        (BLOCKS | {"weight_block_size": [1, 32]}, "'weight_block_size'"),
+        (BLOCKS | {"weight_block_size": [1, 64]}, "'weight_block_size'"),
         (BLOCKS | {"fmt": "e5m2"}, "'fmt'"),
         ({"quant_method": "fbgemm_fp8", "activation_scale_ub": -1}, "'activation_scale_ub'"),
         (compressed_tensors(FP8 | {"type": "posit"}), "'type'"),
         (compressed_tensors(FP8 | {"symmetric": False}), "'symmetric'"),
-        (compressed_tensors(FP8, transform_config={"config_groups": {}}), "'transform_config'"),
-        (compressed_tensors(FP8, fp8_fx={"format_version": 2}), "Upgrade fp8_fx"),
+        (
+            compressed_tensors(
+                FP8, transform_config={"config_groups": {"a": {"apply": [{"location": "output"}]}}}
+            ),
+            "'transform_config'",
+        ),
+        (compressed_tensors(FP8, fp8_fx={"format_version": 3}), "Upgrade fp8_fx"),
     ],
 )
 def test_a_bad_config_is_named_and_changes_nothing(config, named, tmp_path):

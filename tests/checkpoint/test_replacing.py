@@ -101,7 +101,7 @@ def test_a_stray_tokenizer_file_is_named(tmp_path):
         planned(tmp_path / "source", None, False, False, None, {}) as plan,
         pytest.warns(UserWarning, match="keeps these files.*added_tokens"),
     ):
-        streaming.convert(plan, tmp_path / "out", "1GB")
+        streaming.convert(plan, tmp_path / "out", "1GB", {})
     assert {"added_tokens.json", "tokenizer.json"} <= contents(tmp_path / "out").keys()
 
 

@@ -12,7 +12,16 @@ from torch import nn
 
 import fp8_fx
 from fp8_fx.formats.schemes import SCHEMES, Setting
-from tests.checkpoint.helpers import K_PROJ, SAMPLES, bits, copied, logits, schemes_in, write
+from tests.checkpoint.helpers import (
+    K_PROJ,
+    SAMPLES,
+    bits,
+    copied,
+    lift_bar,
+    logits,
+    schemes_in,
+    write,
+)
 from tests.helpers import mlp
 from tests.models import tiny
 
@@ -84,14 +93,14 @@ def test_the_first_format_version_still_loads():
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("fp8_fx.checkpoint.save.saving.FORMAT_VERSION", 2)
-        fp8_fx.save(fp8_fx.quantize_(mlp(16, 16)), tmp_path)
-    with pytest.raises(ValueError, match=r"'format_version' 2.*Upgrade"):
-        fp8_fx.load(mlp(16, 16), tmp_path)
+        patch.setattr("fp8_fx.checkpoint.save.compressed_tensors.FORMAT_VERSION", 3)
+        fp8_fx.save(fp8_fx.quantize_(tiny.llama(), "int8_weight_only"), tmp_path)
+    with pytest.raises(ValueError, match=r"'format_version' 3.*Upgrade"):
+        fp8_fx.load(tiny.llama(), tmp_path)
 
 
 def test_saving_over_a_checkpoint_replaces_it_and_keeps_other_files(tmp_path):
-    folder = copied("modelopt_fp8", tmp_path / "copy")
+    folder = copied("ct_fp8_dynamic", tmp_path / "copy")
     (folder / "model.safetensors").rename(folder / "old.safetensors")
     index = {"weight_map": {"any": "old.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -191,7 +200,9 @@ def test_transformers_reads_a_mixed_recipe(tmp_path):
     for weight in model.parameters():
         if getattr(weight, "setting", Setting()).has_tensor_scale:
             weight.set_input_scale(torch.tensor(0.01))
-    fp8_fx.save(model, tmp_path)
+    with pytest.warns(UserWarning, match="give these siblings one scheme"):
+        fp8_fx.save(model, tmp_path)
+    lift_bar(tmp_path)  # It is there for vLLM, which fuses them.
     theirs = read_by_transformers(tmp_path)
     theirs.hf_quantizer.compressor.decompress_model(theirs)
     nn.Module.float(theirs)  # It decompresses NVFP4 to bf16.

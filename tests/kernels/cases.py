@@ -8,6 +8,7 @@ from benchmarks.cases import ADA, BF16, F16, F32, GATE, GROUPED, RMS, WEIGHT_ONL
 from fp8_fx.formats.schemes import Setting
 
 LAYER = replace(RMS, centered=True, bias=F32)
+OWN_SCALES = {"scale_by_expert": True}
 CASES = [
     Case("decode", 1, 512, (128,)),
     Case("decode-f16", 1, 272, (70,), F16),
@@ -80,4 +81,15 @@ CASES = [
     Case("experts-odd-gated", 9, 33, (5, 5), F32, GROUPED | GATE),
     Case("experts-unsorted", 3, 144, (130,), options=using("blockwise", experts=4)),
     Case("experts-nvfp4", 9, 64, (70,), options=using("nvfp4", **GROUPED)),
+    Case("experts-own-scales", 19, 64, (70,), options=using("nvfp4", **GROUPED, **OWN_SCALES)),
+    Case(
+        "experts-own-scales-many",
+        300,
+        128,
+        (144,),
+        options=using("tensorwise", **GROUPED, **OWN_SCALES),
+    ),
+    Case(
+        "experts-own-scales-unsorted", 5, 48, (20,), options=using("nvfp4", experts=4, **OWN_SCALES)
+    ),
 ]

@@ -131,6 +131,7 @@ SAMPLE = [
     named("sm_90", "many-precise"),
     named("sm_90", "experts-many"),
     named("sm_120", "experts-unsorted"),
+    named("sm_90", "experts-own-scales"),
     named("sm_89", "experts-odd-gated"),
     named("sm_89", "ada-many"),
     Run("sm_89", Case("one-value", 1, 1, (3,))),

@@ -66,7 +66,7 @@ def test_each_original_is_freed_before_the_next_is_converted(monkeypatch):
     monkeypatch.setattr(
         convert,
         "quantize_weight",
-        lambda *args: alive.append(sum(o() is not None for o in originals)) or real(*args),
+        lambda *args, **_: alive.append(sum(o() is not None for o in originals)) or real(*args),
     )
     fp8_fx.quantize_(model)
     assert alive == [3, 2, 1] and not any(each() for each in originals)

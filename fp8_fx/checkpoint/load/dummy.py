@@ -36,10 +36,12 @@ def random_entries(catalog: Catalog, quant: QuantConfig | None) -> dict[str, Ent
         encoding = quant.encoding(aliases) if quant and quant.quantizes(aliases) else None
         # Configs do not always list the heads and routers that their producers leave alone.
         sensitive = not defaults.decide(tensor, [place]).selected
-        if quant and sensitive and aliases[0] not in quant.targets:
+        if quant and sensitive and aliases.paths[0] not in quant.targets:
             encoding = None
         transposed = is_transposed(catalog.modules[place.path], place.attribute)
         for entry in source.entries:
+            if encoding and encoding.packed and not encoding.packed.is_int8:
+                raise ValueError(encoding.packed.describe(name) + " A dummy cannot stand for it.")
             if encoding:
                 entries += _quantized(entry.name, oriented(entry.shape, transposed), encoding)
             else:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8_fx.checkpoint import extras, huggingface
 from fp8_fx.checkpoint.load.planning import LoadPlan, Step
 from fp8_fx.compat.sharding import is_sharded, local, meshes_of, sharded_like
 from fp8_fx.formats.format import Quantized
@@ -29,6 +30,8 @@ class Filler:
     def prepare(self, planned: LoadPlan) -> None:
         """Do the part of a load that reads nothing from the checkpoint."""
         model: Any = self.catalog.modules[""]
+        huggingface.remember_prefixes(model, planned.stored_names)
+        extras.remember_cache_scales(model, planned.extras)
         for places in planned.initialized:
             self._replace(places).zero_()
         if planned.initialized:
@@ -81,5 +84,5 @@ class Filler:
 
 
 def _fits(old: Quantized, new: Quantized) -> bool:
-    same_kind_of_input_scale = (old.input_scale is None) == (new.input_scale is None)
-    return same_kind_of_input_scale and old.can_take(new)
+    old_count, new_count = (0 if x.input_scale is None else len(x.input_scale) for x in (old, new))
+    return old_count == new_count and old.can_take(new)

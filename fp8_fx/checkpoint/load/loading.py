@@ -29,7 +29,9 @@ def load(model: nn.Module, path: Path) -> None:
             entries, quant = single_file.read(model, entries, metadata, path.parent)
         else:
             quant = read_config(path if path.is_dir() else path.parent, metadata)
-        run(plan(model, entries, quant))
+        planned = plan(model, entries, quant)
+        warn_of_unused(planned)
+        run(planned)
 
 
 def plan(
@@ -52,6 +54,11 @@ def plan(
     for note, which in planned.notes.items():
         warn(f"fp8_fx {note}: {names.listed(which)}.")
     return planned
+
+
+def warn_of_unused(planned: LoadPlan) -> None:
+    if unused := planned.extras.entries:
+        warn(f"fp8_fx does not use these tensors of the checkpoint: {names.listed(unused)}.")
 
 
 def run(planned: LoadPlan, device_of: DeviceOf | None = None) -> None:

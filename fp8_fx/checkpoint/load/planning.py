@@ -1,5 +1,7 @@
 """Decide what becomes of each tensor, and find every fault, before the model changes."""
 
+import functools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,12 +12,15 @@ import torch
 from torch import Tensor
 
 from fp8_fx.checkpoint import huggingface, names
+from fp8_fx.checkpoint.extras import Extras
 from fp8_fx.checkpoint.files import Entry
+from fp8_fx.checkpoint.load.decoding import decode, encoding_of, holds_codes
 from fp8_fx.checkpoint.load.reader import TensorReader
 from fp8_fx.checkpoint.load.settings import SettingChooser
 from fp8_fx.checkpoint.names import PACKED, spellings
-from fp8_fx.checkpoint.quant_config import QuantConfig
-from fp8_fx.checkpoint.scaled_entry import ScaledEntry, flip, with_scales
+from fp8_fx.checkpoint.packed_entry import PackedEntry
+from fp8_fx.checkpoint.quant_config import Encoding, QuantConfig
+from fp8_fx.checkpoint.scaled_entry import ScaledEntry, flip
 from fp8_fx.checkpoint.sources import Source, find_sources
 from fp8_fx.compat.hosts import has_accelerate_hook
 from fp8_fx.compat.sharding import is_sharded, is_under_fsdp, local, local_indices
@@ -23,7 +28,8 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed, join
 from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.weights.convert import ADDED_BIAS, is_convertible
-from fp8_fx.weights.packing import misfit
+from fp8_fx.weights.packing import misfit, tensor_scale
+from fp8_fx.weights.sharing import sharing_groups
 from fp8_fx.weights.tensor import FP8Weight
 
 # Beside a weight, each of these changes what its values mean.
@@ -49,6 +55,8 @@ class LoadPlan:
     steps: list[Step] = field(default_factory=list)
     initialized: list[list[Place]] = field(default_factory=list)  # by the model itself
     new_biases: list[Place] = field(default_factory=list)
+    stored_names: list[str] = field(default_factory=list)  # of all that the checkpoint holds
+    extras: Extras = field(default_factory=lambda: Extras({}, None))  # what no step reads
     # Names of tensors, by the warning about them.
     notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -86,10 +94,30 @@ def plan_load(
         if name in sources:
             planner.plan_new_bias(name, place)
     planner.plan_buffers(set(sharers))
-    if unused := sorted(entries.keys() - planner.used):
-        _refuse_unknown_scales(unused, planner.used)
-        planner.note("does not use these tensors of the checkpoint", *unused)
-    return planner.plan
+    unused = sorted(entries.keys() - planner.used)
+    _refuse_unknown_scales(unused, planner.used)
+    plan = planner.plan
+    plan.extras = Extras({name: entries[name] for name in unused}, quant)
+    plan.stored_names = [] if dummy else list(entries)
+    _share_scales(plan)
+    return plan
+
+
+def _share_scales(plan: LoadPlan) -> None:
+    """Among the siblings that this load quantizes. Each is read once more to find their scale."""
+    steps = {step.places[0]: step for step in plan.steps}
+    settings = {
+        place: step.setting
+        for place, step in steps.items()
+        if step.setting and not step.reader.keeps_codes(step.setting)
+    }
+    for group in sharing_groups(plan.catalog, settings):
+        readers = [steps[place].reader for place in group]
+        dtype, format = plan.catalog.tensor_at(group[0]).dtype, settings[group[0]].weight_format
+        matrices = map(operator.methodcaller("matrix", dtype), readers)  # read when it is needed
+        shared_scale = functools.cache(functools.partial(tensor_scale, matrices, format))
+        for reader in readers:
+            reader.shared_scale = shared_scale
 
 
 def _refuse_unknown_scales(unused: list[str], used: set[str]) -> None:
@@ -202,7 +230,7 @@ class _Planner:
             for group in source.groups
         ]
         reader = TensorReader(groups, source.per_expert, (), transposed)
-        if transposed and reader.encoding and not (oriented or flipped):
+        if transposed and reader.parts[0].is_quantized and not (oriented or flipped):
             raise ValueError(
                 f"{source.entries[0]} is quantized, and the model keeps it as [inputs, outputs]. "
                 "The format does not say which way such codes lie."
@@ -214,24 +242,32 @@ class _Planner:
     def _with_scales(
         self, entry: Entry, place: Place, tensor: Tensor, flipped: bool
     ) -> ScaledEntry:
-        stored = ScaledEntry(entry)
-        if tensor.is_floating_point() and entry.dtype != tensor.dtype and entry.dtype.itemsize == 1:
-            aliases = names.aliases(self.catalog, place, entry)
-            encoding = self.quant and self.quant.encoding(aliases)
-            if not (self.quant and encoding):
-                why = " under 'targets' or 'quantized_layers'" if self.quant else ""
-                raise ValueError(
-                    f"{entry} is quantized, and no quantization config covers it{why}."
-                )
-            entry = flip(entry) if flipped else entry
-            slices = names.fused_heights(self.catalog, place, entry, encoding.format.code.packing)
-            stored = with_scales(entry, encoding, self.quant, self.entries, slices, flipped)
+        stored, used = ScaledEntry(entry), {entry.name}
+        if tensor.is_floating_point() and entry.dtype != tensor.dtype and holds_codes(entry):
+            encoding = encoding_of(entry, names.aliases(self.catalog, place, entry), self.quant)
+            assert self.quant is not None
+            if self._ignores_inputs(encoding, place, tensor):
+                encoding = encoding.weight_only()
+            as_read, packing = flip(entry) if flipped else entry, encoding.format.code.packing
+            slices = names.fused_heights(self.catalog, place, as_read, packing)
+            stored, used = decode(entry, encoding, self.quant, self.entries, slices, flipped)
         elif tensor.is_floating_point() != entry.dtype.is_floating_point:
             raise ValueError(f"{entry} cannot be loaded into a tensor of {tensor.dtype}.")
-        self.used |= {entry.name, *(scale.name for scale in stored.scales.values())}
+        self.used |= used
         if self.catalog.is_linear(place) or place.attribute == "weight":
             self._refuse_unread_modifiers(entry, tensor)
         return stored
+
+    def _ignores_inputs(self, encoding: Encoding, place: Place, tensor: Tensor) -> bool:
+        """Whether it is of no matter how the producer quantized this layer's inputs."""
+        if not (encoding.input_scale or encoding.input_refusal):
+            return False
+        if not self.catalog.is_linear(place):
+            return True
+        setting = self.settings.choose(tensor, encoding.setting)
+        if setting is None or setting.input_format is None:
+            return True
+        return bool(encoding.input_refusal) and self.settings.covers(tensor)
 
     def _refuse_unread_modifiers(self, entry: Entry, tensor: Tensor) -> None:
         modifiers = {name for leaf in _MODIFIERS for name in spellings(entry.name, leaf)}
@@ -249,15 +285,21 @@ class _Planner:
     def _setting(
         self, name: str, place: Place, tensor: Tensor, reader: TensorReader
     ) -> Setting | None:
-        stored = reader.encoding
+        stored, first = reader.encoding, reader.parts[0]
         under_fsdp = is_under_fsdp(self.catalog.modules[place.path])
         fits = isinstance(local(tensor), FP8Weight) or is_convertible(tensor)
         if not self.catalog.is_linear(place) or under_fsdp or not fits:
-            if stored:
+            if first.is_quantized:
                 self.note("dequantizes these, which it cannot run quantized", name)
             return None
-        if self.quant and not stored and self.catalog.decide(tensor, [place]).selected:
-            aliases = names.aliases(self.catalog, place, reader.parts[0].entry)
+        if isinstance(first, PackedEntry) and not self.settings.covers(tensor):
+            raise ValueError(
+                f"{first.layout.describe(first.entry.name)} Give a recipe: with a scheme, such as "
+                "'nvfp4_weight_only', the weights are dequantized and rounded again, and with "
+                "{'*': None} they become plain weights."
+            )
+        if self.quant and not first.is_quantized and self.catalog.decide(tensor, [place]).selected:
+            aliases = names.aliases(self.catalog, place, first.entry)
             if self.quant.quantizes(aliases):
                 self.note("finds these unquantized, against the config", name)
         setting = self.settings.choose(tensor, stored.setting if stored else None)
@@ -270,10 +312,6 @@ class _Planner:
                     f"A shard of {name!r} cuts a block of {size} inputs that share a scale. "
                     "Shard at multiples of that, or give it another scheme."
                 )
-            if reader.per_expert and reader.is_static(setting):
-                scales = reader.input_scales
-                if scales.min() != scales.max():
-                    self.note("gives all experts the largest of their input scales", name)
         elif reason := misfit(setting, reader.local_shape[-1]):
             self.note(f"leaves these unquantized, because {reason.why}", name)
             return None
@@ -284,7 +322,8 @@ def _read_the_same(one: TensorReader, other: TensorReader) -> bool:
     """Some checkpoints hold a tied weight twice."""
     if [part.entry for part in one.parts] == [part.entry for part in other.parts]:
         return one.transposed == other.transposed
-    if one.encoding or other.encoding or len(one.parts) != len(other.parts):
+    is_quantized = one.parts[0].is_quantized or other.parts[0].is_quantized
+    if is_quantized or len(one.parts) != len(other.parts):
         return False
     pairs = zip(one.parts, other.parts, strict=True)
     return all(torch.equal(a.entry.read(), b.entry.read()) for a, b in pairs)

@@ -1,7 +1,6 @@
 """Read this rank's part of one tensor of the model, from the entries that hold it."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,10 +17,11 @@ from fp8_fx.weights.packing import allocate, oriented, quantize_weight, write
 class TensorReader:
     groups: Sequence[Sequence[ScaledEntry]]  # as in `Source`
     per_expert: bool
-    indices: Sequence[
-        Tensor
-    ]  # for each dimension of the model's tensor, the positions that this rank holds
+    # For each dimension of the model's tensor, the positions that this rank holds.
+    indices: Sequence[Tensor]
     transposed: bool  # The model has [inputs, outputs]. Codes are always stored the other way.
+    # Gives the per-tensor scale, if siblings share it.
+    shared_scale: Callable[[], Tensor] | None = None
 
     @property
     def parts(self) -> list[ScaledEntry]:
@@ -74,9 +74,10 @@ class TensorReader:
         stored = self.encoding
         return bool(stored and stored.input_scale and stored.setting.scheme == setting.scheme)
 
-    @functools.cached_property
-    def input_scales(self) -> Tensor:
-        return torch.cat([part.read_scale("input_scale").flatten() for part in self.parts])
+    def matrix(self, dtype: torch.dtype, expert: int | None = None) -> Tensor:
+        """The values to quantize, as [outputs, inputs]. Those that are stored plain get `dtype`."""
+        values = self._values(expert).to(torch.float32 if self.parts[0].is_quantized else dtype)
+        return values.mT if self.transposed else values
 
     def read_values(self, into: Tensor) -> None:
         stacked = self.per_expert or (into.ndim == 3 and self.encoding is not None)
@@ -102,7 +103,7 @@ class TensorReader:
                 part.read_values(values)
             return values if expert is None else values[0]
         quantized = part._read_packed(setting, dtype, cpu)
-        return self._finish(quantized if expert is None else quantized.expert(0), setting)
+        return part._finish(quantized if expert is None else quantized.expert(0), setting)
 
     def read_quantized(
         self, setting: Setting, dtype: torch.dtype, device: torch.device
@@ -114,9 +115,19 @@ class TensorReader:
 
     def _finish(self, quantized: Quantized, setting: Setting) -> Quantized:
         if self.is_static(setting):
-            scale = self.input_scales.amax().view(1)
-            quantized = quantized._replace(input_scale=scale.to(quantized.scale.device))
+            scales = self._input_scales()
+            quantized = quantized._replace(input_scale=scales.to(quantized.scale.device))
         return quantized.compact()
+
+    def _input_scales(self) -> Tensor:
+        """One for each expert, or one for all if theirs are equal. Joined parts get the largest."""
+        largest = []
+        for _, expert in self._experts(len(self.indices) == 3):
+            group, expert_in_entry = self._group_of(expert)
+            scales = [part.read_scale("input_scale", expert_in_entry).amax() for part in group]
+            largest.append(torch.stack(scales).amax())
+        joined = torch.stack(largest)
+        return joined[:1].clone() if joined.amin() == joined.amax() else joined
 
     def _read_packed(self, setting: Setting, dtype: torch.dtype, device: torch.device) -> Quantized:
         """One matrix at a time, so that a stack never exists unquantized."""
@@ -129,10 +140,9 @@ class TensorReader:
             if keeps_codes:
                 self._copy_codes(expert, matrix)
             else:
-                values = self._values(expert).to(device, torch.float32 if self.encoding else dtype)
-                quantize_weight(
-                    values.mT if self.transposed else values, setting.weight_format, matrix
-                )
+                scale = self.shared_scale() if self.shared_scale else None
+                values = self.matrix(dtype, expert).to(device)
+                quantize_weight(values, setting.weight_format, matrix, scale)
         return into
 
     @property
@@ -151,12 +161,16 @@ class TensorReader:
         """Each local expert's number here and in the checkpoint."""
         return list(enumerate(self.indices[0].tolist())) if stacked else [(None, None)]
 
+    def _group_of(self, expert: int | None) -> tuple[Sequence[ScaledEntry], int | None]:
+        """The entries that hold an expert's matrix, and its number in them if they are stacks."""
+        if self.per_expert and expert is not None:
+            return self.groups[expert], None
+        return self.groups[0], expert
+
     def _pieces(self, expert: int | None) -> Iterator[tuple[ScaledEntry, int | None, list[Tensor]]]:
         """The parts of a matrix, each with the expert and the positions to read from it."""
         indices = self._stored_indices if expert is None else self._stored_indices[1:]
-        group, expert_in_entry = self.groups[0], expert
-        if self.per_expert and expert is not None:  # Each expert has entries of its own.
-            group, expert_in_entry = self.groups[expert], None
+        group, expert_in_entry = self._group_of(expert)
         if len(group) == 1:
             yield group[0], expert_in_entry, indices
             return

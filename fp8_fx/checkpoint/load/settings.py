@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fp8_fx.compat.sharding import local
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import ATTACHED, Catalog, attach
+from fp8_fx.model.catalog import ATTACHED, Catalog, Decision, attach
 from fp8_fx.model.recipe import Recipe
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -28,8 +28,7 @@ class SettingChooser:
         """`stored` is the setting in which the checkpoint holds this tensor."""
         decision = self.catalog.decide(tensor, self.catalog.users(tensor))
         setting = decision.setting
-        is_only_default = decision.key is None or (decision.key == "*" and "*" not in self.recipe)
-        if is_only_default:
+        if not self._is_requested(decision):
             if self.is_quantized:
                 setting = stored
             elif isinstance(held := local(tensor), FP8Weight):
@@ -37,6 +36,14 @@ class SettingChooser:
         if setting and self.weight_only:
             return setting.weight_only()
         return setting
+
+    def covers(self, tensor: Tensor) -> bool:
+        """Whether the user's recipe says what becomes of a tensor, if only through "*"."""
+        decision = self.catalog.decide(tensor, self.catalog.users(tensor))
+        return "*" in self.recipe or self._is_requested(decision)
+
+    def _is_requested(self, decision: Decision) -> bool:
+        return decision.key is not None and (decision.key != "*" or "*" in self.recipe)
 
     def attach_result(self) -> None:
         """Attach a recipe of what the model now holds, so that compiling changes no layer."""

@@ -28,11 +28,13 @@ def read_config(folder: Path, metadata: Mapping[str, str]) -> QuantConfig | None
     config = files.read_json(folder / files.CONFIG)
     if modelopt := typed(files.read_json(folder / files.MODELOPT_CONFIG), "quantization", dict):
         return _parse({"quant_method": "modelopt", **modelopt})
-    return _parse(
+    section = (
         typed(config, "quantization_config", dict)
         or typed(config, "compression_config", dict)
         or typed(typed(config, "text_config", dict), "quantization_config", dict)
     )
+    # DeepSeek-V4 has this key outside the section.
+    return _parse(section and {"expert_dtype": config.get("expert_dtype"), **section})
 
 
 def _parse(config: Json) -> QuantConfig | None:

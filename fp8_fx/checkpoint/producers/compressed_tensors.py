@@ -1,36 +1,66 @@
 """compressed-tensors, which llm-compressor writes, and so do we."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from fp8_fx.checkpoint.json_fields import Json, choice, typed
-from fp8_fx.checkpoint.quant_config import OURS, Encoding, QuantConfig, block_shape, check_version
+from fp8_fx.checkpoint.quant_config import (
+    BAR_GROUP,
+    OURS,
+    Encoding,
+    PackedIntegers,
+    QuantConfig,
+    block_shape,
+    check_version,
+    encoding_or_refusal,
+)
 from fp8_fx.formats.format import E4M3, Format
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.model.recipe import parse_setting
 
 QUANT_METHOD = "compressed-tensors"
+PACK_QUANTIZED = "pack-quantized"
+_FOLDED = ("weight_input", "weight_output")
 _DEFAULTS = {"num_bits": 8, "type": "int", "strategy": "tensor"}  # of a tensor's arguments
 
 
 def read(config: Json) -> QuantConfig:
     if ours := typed(config, OURS, dict):
         check_version(ours)
-    choice(config, "transform_config", [{}], {})
+    else:
+        _refuse_online_transforms(typed(config, "transform_config", dict))
     choice(typed(config, "sparsity_config", dict), "format", ["dense"], "dense")
-    targets: dict[str, Encoding] = {}
+    targets: dict[str, Encoding | str] = {}
     for name, group in typed(config, "config_groups", dict).items():
         if not isinstance(group, Mapping) or "targets" not in group:
             raise ValueError(f"{name!r} in 'config_groups' must have 'targets' and 'weights'.")
-        if not group.get("weights"):
+        if not group.get("weights") or (ours and name == BAR_GROUP):
             continue
-        encoding = group_encoding(group)
-        if ours:
+        group = {**group, "format": group.get("format") or config.get("format")}
+        encoding = encoding_or_refusal(group_encoding, group)
+        if ours and isinstance(encoding, Encoding):
             encoding = replace(encoding, setting=_saved_setting(ours, name))
         targets |= dict.fromkeys(typed(group, "targets", list, of=str), encoding)
-    ignored = typed(config, "ignore", list, of=str)
-    return QuantConfig(targets, ignored, ours=bool(ours), oriented=bool(ours))
+    return QuantConfig(
+        dict(sorted(targets.items())),  # compressed-tensors tries patterns in this order.
+        typed(config, "ignore", list, of=str),
+        ours=bool(ours),
+        oriented=bool(ours),
+        kv_cache_scheme=typed(config, "kv_cache_scheme", dict) or None,
+    )
+
+
+def _refuse_online_transforms(transforms: Json) -> None:
+    """One that is folded into the weights leaves nothing to do at run time."""
+    for name, scheme in typed(transforms, "config_groups", dict, of=dict).items():
+        for use in typed(scheme, "apply", list, of=dict):
+            if use.get("location") not in _FOLDED:
+                raise ValueError(
+                    f"{name!r} in 'transform_config' has the 'location' {use.get('location')!r}. "
+                    f"fp8_fx reads only transforms that are folded into the weights: {_FOLDED}."
+                )
 
 
 def _saved_setting(ours: Json, group: str) -> Setting:
@@ -45,10 +75,32 @@ def group_encoding(group: Json) -> Encoding:
     """Read one of the `config_groups`."""
     weights, inputs = typed(group, "weights", dict), typed(group, "input_activations", dict)
     choice(group, "output_activations", [None])
+    if group.get("format") == PACK_QUANTIZED:
+        return _packed_encoding(weights)
     encoding = _weight_encoding(weights)
     choice(weights, "symmetric", [True], True)
     if not inputs:
-        return replace(encoding, setting=encoding.setting.weight_only())
+        return encoding.weight_only()
+    with_inputs = encoding_or_refusal(functools.partial(_with_inputs, encoding), inputs)
+    if isinstance(with_inputs, str):
+        return replace(encoding, input_refusal=with_inputs)
+    return with_inputs
+
+
+def _packed_encoding(weights: Json) -> Encoding:
+    """Its inputs stay unquantized unless a recipe says otherwise."""
+    choice(weights, "type", ["int"], "int")
+    strategy = choice(weights, "strategy", ["channel", "group", "tensor"], "tensor")
+    group_size = typed(weights, "group_size", int) if strategy == "group" else None
+    if group_size is not None and group_size < 1:
+        raise ValueError(f"The 'strategy' 'group' needs a 'group_size', not {group_size}.")
+    bits = choice(weights, "num_bits", range(1, 9), 8)
+    packed = PackedIntegers(bits, group_size, choice(weights, "symmetric", [True, False], True))
+    setting, per_row = Setting("int8_weight_only"), strategy != "tensor"
+    return Encoding(setting, scale=("weight_scale",), per_row=per_row, packed=packed)
+
+
+def _with_inputs(encoding: Encoding, inputs: Json) -> Encoding:
     choice(inputs, "symmetric", [True], True)
     setting = _setting_for_inputs(inputs, encoding.format)
     kinds = [True, False, "local"] if setting.has_tensor_scale else [True]

@@ -3,15 +3,17 @@
 import functools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fp8_fx.checkpoint import config_id, files, hub, huggingface, names
-from fp8_fx.checkpoint.quant_config import FORMAT_VERSION, OURS, any_expert
-from fp8_fx.checkpoint.save import configs, replacing, writing
+from fp8_fx.checkpoint import config_id, extras, files, hub, huggingface, names
+from fp8_fx.checkpoint.files import Entry
+from fp8_fx.checkpoint.quant_config import OURS, any_expert
+from fp8_fx.checkpoint.save import configs, readers, replacing, writing
 from fp8_fx.checkpoint.save.compressed_tensors import CompressedWriter
 from fp8_fx.checkpoint.sources import Source, sources_to_write
 from fp8_fx.compat.sharding import is_sharded
@@ -36,8 +38,9 @@ def save(
     max_shard_size: int | str | None = None,
     given: Mapping[Place, Content] | None = None,
     add_companions: Callable[[Path], None] | None = None,
+    carried: Mapping[str, Entry] | None = None,
 ) -> None:
-    """`given` stands in for the model's own tensors.
+    """`given` stands in for the model's own tensors, and `carried` are written beside them.
 
     `add_companions` writes the tokenizer and the like to a folder. By default, they are copied from
     the model's source unless `path` has its own.
@@ -50,24 +53,37 @@ def save(
     catalog = Catalog({"": model})
     places = names.places_of(catalog)
     contents = _contents(catalog, places, given or {})
-    described = configs.Description() if is_file else configs.describe(model, folder)
     with writing.scratch_in(folder) as scratch:
+        described = configs.Description()
+        if not is_file:
+            tied = huggingface.tied_names(model)
+            heads = {name for name in tied if name in contents and contents[name].setting}
+            described = configs.describe(model, folder, scratch, heads)
         shards = writing.Shards(scratch, limit)
-        compressed = CompressedWriter(shards.add)
-        ignored = _write_tensors(catalog, places, contents, compressed)
-        if described.undeclared_biases:
-            compressed.misread["drop these biases"] = described.undeclared_biases
-        quantization = compressed.config(ignored, is_pretrained(model) and bool(compressed.misread))
-        _warn(model, quantization, compressed)
+        compressed = CompressedWriter(shards.add, packs_int8=is_pretrained(model))
+        ignored, objections = _write_tensors(catalog, places, contents, compressed)
+        cache_scales = extras.cache_scales_of(model)
+        for name, tensor in cache_scales.tensors.items():
+            shards.add(name, tensor)
+        for name, entry in (carried or {}).items():
+            shards.add(name, entry.read())
+        more_targets = functools.partial(_more_targets, catalog)
+        quantization = compressed.config(ignored, cache_scales.scheme, more_targets)
         if quantization and files.CONFIG in described.documents:
             fields = configs.without_quantization(described.documents[files.CONFIG])
             quantization[OURS][config_id.CONFIG_ID] = config_id.digest_of(fields)
         # The weights hold their own description, so they can be read without the config.
         header = {
-            "format_version": FORMAT_VERSION,
+            "format_version": compressed.format_version,
             "quantization_config": quantization,
             "exact_scales": compressed.exact_scales,
         }
+        if quantization is None:
+            warn("fp8_fx saves no quantized weight. Call quantize_ first.")
+        elif is_pretrained(model) and not is_file:  # No other reader would build any other model.
+            objections |= described.objections | readers.objections_to(compressed.matrices)
+            _warn_of_other_readers(objections, compressed)
+            quantization = readers.barred(quantization, objections)
         weights = shards.finish(path.name if is_file else files.WEIGHTS, {OURS: json.dumps(header)})
         if is_file:
             if quantization:
@@ -82,6 +98,21 @@ def save(
         elif not old.own_tokenizer_files():
             hub.copy_companions(model, scratch)
         replacing.replace(old, scratch, weights)
+
+
+def _more_targets(catalog: Catalog, layers: list[str]) -> list[str]:
+    """Patterns for the other names under which readers look for these layers."""
+    in_any_class = huggingface.target_in_any_class(catalog.modules[""], catalog.names, layers)
+    return in_any_class + readers.target_for_vllms_bert(layers)
+
+
+def _warn_of_other_readers(objections: readers.Objections, compressed: CompressedWriter) -> None:
+    readers.warn_of(objections)
+    if compressed.run_weight_only:
+        warn(
+            "Readers other than fp8_fx run these weight-only, as NVFP4 without calibration: "
+            f"{names.listed(compressed.run_weight_only)}."
+        )
 
 
 def _warn_of_a_config_beside(file: Path) -> None:
@@ -123,34 +154,38 @@ def _write_tensors(
     places: Mapping[str, Place],
     contents: Mapping[str, Content],
     compressed: CompressedWriter,
-) -> list[str]:
-    """Return the linears that are not quantized, as a config names them."""
+) -> tuple[list[str], readers.Objections]:
+    """Return the linears that are not quantized, as a config names them, and what was noticed."""
     model, linears = catalog.modules[""], dict(catalog.linears())
     tensors = {name: catalog.tensor_at(place) for name, place in places.items()}
     is_quantized = any(content.setting for content in contents.values())
     sources, tied = sources_to_write(model, tensors, is_quantized), huggingface.tied_names(model)
     ignored: list[str] = []
+    objections: readers.Objections = defaultdict(list)
     written: set[int] = set()
     # A shared tensor is written once, under the name that the others follow.
     for name in sorted(places, key=lambda name: name in tied):
         content, source, place = contents[name], sources[name], places[name]
+        module = catalog.modules[place.path]
+        experts = place.path if source.per_expert else None
         layers = [names.layer_of(entry) for entry in source.groups[0]]
         targets = [*(map(any_expert, layers) if source.per_expert else layers), place.layer]
+        matrix = readers.StoredMatrix(None, place.layer, experts=experts)
         if place in linears and not content.setting:
             ignored += targets
+            compressed.matrices |= dict.fromkeys(map(names.layer_of, source.entries), matrix)
         if id(content) in written:
             continue
         written.add(id(content))
-        module = catalog.modules[place.path]
         parts = _parts(content, source, is_transposed(module, place.attribute))
         if content.setting:
-            compressed.add(place.layer, parts, content.setting, targets)
-            if fault := _misreading(module, content.setting, source, name in tied):
-                compressed.misread[fault].append(place.layer)
+            compressed.add(matrix, parts, content.setting, targets)
+            if not (source.per_expert or isinstance(module, nn.Linear)):
+                objections[readers.NO_LINEAR].append(place.layer)
         else:
             for key, part in parts:
                 compressed.write(key, part)
-    return ignored
+    return ignored, objections
 
 
 def _parts(content: Content, source: Source, transposed: bool) -> Iterator[tuple[str, Any]]:
@@ -166,27 +201,3 @@ def _parts(content: Content, source: Source, transposed: bool) -> Iterator[tuple
                 yield entry.name, matrix.channels(start, stop)
             else:
                 yield entry.name, (matrix.mT if transposed else matrix)[start:stop]
-
-
-def _misreading(module: nn.Module, setting: Setting, source: Source, tied: bool) -> str | None:
-    """What transformers would get wrong about a weight, with no error."""
-    if source.per_expert and setting.weight_format.has_global_scale:
-        return "drop the global scales of these NVFP4 experts"
-    if not (source.per_expert or isinstance(module, nn.Linear)):
-        return "drop the scales of these, which are no nn.Linear"
-    return "use the embedding in place of these" if tied else None
-
-
-def _warn(
-    model: nn.Module, quantization: dict[str, Any] | None, compressed: CompressedWriter
-) -> None:
-    if quantization is None:
-        warn("fp8_fx saves no quantized weight. Call quantize_ first.")
-    if not is_pretrained(model):  # No other reader would build this model.
-        return
-    refusal = "are told to refuse this checkpoint, because they would"
-    notes = compressed.notes | {
-        f"{refusal} {fault}": layers for fault, layers in compressed.misread.items()
-    }
-    for note, layers in notes.items():
-        warn(f"Readers other than fp8_fx {note}: {names.listed(layers)}.")

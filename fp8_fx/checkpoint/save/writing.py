@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -111,10 +112,23 @@ class Shards:
         file.touch()
         mode = file.stat().st_mode  # safetensors would let only the owner read it.
         safetensors.torch.save_file(_separate(self._pending), file, {"format": "pt", **metadata})
+        _sort_metadata(file)
         file.chmod(mode)
         self._written.append(list(self._pending))
         self.total += self._size
         self._pending, self._size = {}, 0
+
+
+def _sort_metadata(file: Path) -> None:
+    """safetensors writes it in a random order, so equal models would get different bytes."""
+    with file.open("rb+") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= size
+        stream.seek(8)
+        stream.write(text.ljust(size))
 
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -112,7 +112,10 @@ class Experts:
 
     def _operands_of(self, expert: int, rows: slice | Tensor, operands: Operands) -> Operands:
         weights = [stack.expert(expert) for stack in operands.weights(self.problem.format)]
-        own = Operands(operands.x[rows], biases=[None] * len(weights), x_scale=operands.x_scale)
+        scale = operands.x_scale
+        if self.problem.scale_by_expert and scale is not None:
+            scale = scale[expert : expert + 1]
+        own = Operands(operands.x[rows], biases=[None] * len(weights), x_scale=scale)
         if self.problem.prequantized:
             own = own.with_input(operands.quantized_input(self.problem.setting).expert(rows))
         return own.with_weights(weights)

@@ -24,6 +24,9 @@ class QuantizerConfig:
     COLUMNS: int
     scale_ub: float | None
     norm: Norm | None
+    experts: int
+    grouped: bool
+    scale_by_expert: bool
     rotation: int  # inputs in a group; 1 for none
     shrink: int  # Rotated values come out divided by this.
     integer: bool  # Codes and their sums are whole numbers.
@@ -50,8 +53,6 @@ class Config(QuantizerConfig):
     x_packing: int  # inputs in one element of what the main loop reads
     block_rows: int  # rows of a weight that share a block scale
     weights: int
-    experts: int
-    grouped: bool
     BLOCK_M: int
     BLOCK_N: int
     BLOCK_K: int
@@ -91,6 +92,9 @@ def quantizer_config(problem: Problem, gpu: GPU, num_warps: int, programs: int) 
         shrink=shrink,
         integer=problem.format.code.is_integer and not problem.weight_only,
         norm=problem.norm,
+        experts=problem.experts,
+        grouped=problem.grouped,
+        scale_by_expert=problem.scale_by_expert,
         fnuz=gpu.architecture.fnuz,
         casts_in_ptx=gpu.capability == 89 and not INTERPRETED,
         dependent_launch=gpu.architecture.dependent_launch and not INTERPRETED,
@@ -148,8 +152,6 @@ def config_for(problem: Problem, gpu: GPU, tile: Tile) -> Config:
         x_packing=1 if problem.weight_only or x_is_values else format.code.packing,
         block_rows=problem.block_rows,
         weights=len(problem.Ns),
-        experts=problem.experts,
-        grouped=problem.grouped,
         BLOCK_M=tile.BLOCK_M,
         BLOCK_N=tile.BLOCK_N,
         BLOCK_K=tile.BLOCK_K,

@@ -19,6 +19,9 @@ class QuantizeArguments(NamedTuple):
     x_scales: Pointer | None
     x_block_scales: Pointer | None
     tensor_scale: Pointer | None
+    ends: Pointer | None
+    owners: Pointer | None
+    experts: int | None
     M: int
     norm_weight: Pointer | None
     norm_bias: Pointer | None
@@ -26,7 +29,12 @@ class QuantizeArguments(NamedTuple):
     CFG: QuantizerConfig
 
 
-class Quantizer(Launcher[int]):
+class _Sizes(NamedTuple):
+    M: int
+    experts: int | None
+
+
+class Quantizer(Launcher[_Sizes]):
     kernel = fp8_quantize
 
     def __init__(self, problem: Problem, gpu: GPU) -> None:
@@ -46,14 +54,18 @@ class Quantizer(Launcher[int]):
         _, written = self.allocate(operands)
         return _with_input(operands, written)
 
-    def allocate(self, operands: Operands) -> tuple[int, Written]:
+    def allocate(self, operands: Operands) -> tuple[_Sizes, Written]:
         format, x = self.problem.setting.input_format, operands.x
         assert format is not None
         quantized = format.empty(x.shape if x.ndim > 1 else (1, *x.shape), x.device)
-        M = x.numel() // self.problem.K
-        return M, (quantized.codes, quantized.scale, quantized.block_scales)
+        experts = len(operands.codes[0]) if self.problem.scale_by_expert else None
+        sizes = _Sizes(x.numel() // self.problem.K, experts)
+        return sizes, (quantized.codes, quantized.scale, quantized.block_scales)
 
-    def arrange(self, operands: Operands, M: int, written: Written, pointer: PointerTo) -> Launch:
+    def arrange(
+        self, operands: Operands, sizes: _Sizes, written: Written, pointer: PointerTo
+    ) -> Launch:
+        (M, experts), by_expert = sizes, self.problem.scale_by_expert
         codes, scales, block_scales = written
         arguments = QuantizeArguments(
             x=pointer(operands.x),
@@ -61,6 +73,9 @@ class Quantizer(Launcher[int]):
             x_scales=pointer(scales),
             x_block_scales=pointer(block_scales, self.block_scale_dtype),
             tensor_scale=pointer(operands.x_scale),
+            ends=pointer(operands.ends) if by_expert else None,
+            owners=pointer(operands.owners) if by_expert else None,
+            experts=experts,
             M=M,
             norm_weight=pointer(operands.norm_weight),
             norm_bias=pointer(operands.norm_bias),

@@ -21,7 +21,8 @@ class Split:
     def __init__(self, problem: Problem, gpu: GPU, tile: Tile) -> None:
         self.problem, self.tile = problem, tile
         self.quantize = Quantizer(problem, gpu)
-        from_codes = replace(problem, input_dtype=problem.format.code.dtype, norm=None)
+        code_dtype = problem.format.code.dtype
+        from_codes = replace(problem, input_dtype=code_dtype, norm=None, scale_by_expert=False)
         self.multiply = Fused(from_codes, gpu, tile)
 
     def __call__(self, operands: Operands) -> list[Tensor]:

@@ -21,13 +21,17 @@ from fp8_fx.kernels.triton.quantize import Source, Tokens, chunk, quantize_rows
 from fp8_fx.kernels.triton.routing import Routing, padded_tokens
 
 
-@triton.jit(do_not_specialize=["M", "sample_M"])
+@triton.jit(do_not_specialize=["M", "experts", "sample_M"])
 def fp8_quantize(
     x: tl.tensor,  # float [M, K]
     x_codes: tl.tensor,  # written: codes [M, K / packing]
     x_scales: tl.tensor,  # written: fp32 [M]
     x_block_scales: tl.tensor,  # written: [M, K / block size]
-    tensor_scale: tl.tensor,  # fp32 [1], the scale of all tokens in a per-tensor format
+    tensor_scale: tl.tensor,  # fp32 [1] or [experts], the scale in a per-tensor format
+    # These three are as in `fp8_linear`, and None unless each expert has a scale of its own.
+    ends: tl.tensor,
+    owners: tl.tensor,
+    experts: tl.tensor,
     M: tl.tensor,  # int32
     norm_weight: tl.tensor,  # float [K], or [samples, K]
     norm_bias: tl.tensor,  # the same
@@ -37,7 +41,8 @@ def fp8_quantize(
     if CFG.dependent_launch:
         follow_previous_kernel()
     scratch = Tokens(x_codes, x_scales, x_block_scales)
-    source = Source(x, tensor_scale, norm_weight, norm_bias, sample_M)
+    routing = Routing(ends, owners, experts, M)
+    source = Source(x, tensor_scale, norm_weight, norm_bias, sample_M, routing)
     quantize_rows(source, scratch, tl.program_id(0), M, CFG)
 
 
@@ -104,7 +109,8 @@ def fp8_linear(
 ) -> None:
     """Quantize `x`, multiply it with up to three weights, and apply the epilogue."""
     weights, outputs = (weight0, weight1, weight2), (output0, output1, output2)
-    source = Source(x, tensor_scale, norm_weight, norm_bias, sample_M)
+    routing = Routing(ends, owners, experts, M)
+    source = Source(x, tensor_scale, norm_weight, norm_bias, sample_M, routing)
     scratch = Tokens(x_codes, x_scales, x_block_scales)
     if CFG.prefetch:
         prefetch_weights(weights, Ns, M, CFG)
@@ -122,7 +128,7 @@ def fp8_linear(
         quantize_together(source, scratch, counters, M, CFG)
         begin_reading(CFG)
 
-    tokens, routing = Tokens(x_tiles, x_scales, x_block_scales), Routing(ends, owners, experts, M)
+    tokens = Tokens(x_tiles, x_scales, x_block_scales)
     layers = Layers(weights, scales, block_scales, biases, outputs, Ns, residual)
     padded_M = padded_tokens(routing, CFG)
     works = tl.cdiv(padded_M, CFG.BLOCK_M) * count_columns(Ns, CFG) * CFG.SPLIT_K

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from fp8_fx.kernels.triton.formats.fp8 import FLOAT32_MAX, magnitude, scale_for
 from fp8_fx.kernels.triton.formats.int8 import rotate_and_shrink
+from fp8_fx.kernels.triton.routing import Routing, expert_of
 
 
 class Source(NamedTuple):
@@ -17,6 +18,7 @@ class Source(NamedTuple):
     norm_weight: tl.tensor
     norm_bias: tl.tensor
     sample_M: tl.tensor
+    routing: Routing
 
 
 class Tokens(NamedTuple):
@@ -155,7 +157,9 @@ def quantize_rows(
     moments = None if CFG.norm is None else _moments(source.x, rows, M, CFG)
     if CFG.format.per_tensor or CFG.format.block_size:  # No scale depends on the whole row.
         scale = tl.full([CFG.ROWS], 1, tl.float32)
-        if CFG.format.per_tensor:
+        if CFG.scale_by_expert:
+            scale *= tl.load(source.tensor_scale + expert_of(rows, source.routing, CFG))
+        elif CFG.format.per_tensor:
             scale *= tl.load(source.tensor_scale)
         for start in range(0, CFG.K, CFG.COLUMNS):
             values = _load(source, moments, rows, M, start, CFG)

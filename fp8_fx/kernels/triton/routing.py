@@ -51,3 +51,14 @@ def route(padded_row: tl.tensor, routing: Routing, CFG: tl.constexpr) -> tl.tupl
         return expert, first, tl.sum(tl.where(mine, stops, 0))
     else:
         return tl.load(routing.owners + tile), tile, tile + 1
+
+
+@triton.jit
+def expert_of(rows: tl.tensor, routing: Routing, CFG: tl.constexpr) -> tl.tensor:
+    """The expert of each token. Those past the last end get the last one."""
+    if CFG.grouped:
+        expert = tl.arange(0, CFG.experts)
+        stops = tl.load(routing.ends + expert, expert < routing.experts - 1, 2**31 - 1)
+        return tl.sum((rows[:, None] >= stops[None, :]).to(tl.int32), 1)
+    else:
+        return tl.load(routing.owners + rows, rows < routing.M, 0)
