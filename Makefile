@@ -39,6 +39,7 @@ test-oldest: $(OLDEST_VENV)/installed
 		-k "not ($(NEWEST_ONLY))" \
 		tests/backend tests/weights tests/passes tests/checkpoint tests/integrations \
 		tests/released tests/kernels tests/distributed/test_sharding.py \
+		tests/distributed/test_fsdp.py \
 		tests/test_everyday.py tests/test_ops.py tests/test_compat.py $(ARGS)
 	TRITON_INTERPRET=0 $(OLDEST_VENV)/bin/python $(PYTEST) --no-skips tests/ptx $(ARGS)
 	$(OLDEST_VENV)/bin/python -m tests.stand_in $(PYTEST) --no-skips tests/stand_in $(ARGS)

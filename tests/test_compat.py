@@ -24,12 +24,12 @@ from fp8_fx.compat.dynamo import (
 from fp8_fx.compat.graphs import (
     copy_graph,
     graph_break_of,
-    is_higher_order,
     is_plain,
     is_static,
     path_of,
     size_hint,
 )
+from fp8_fx.compat.higher_order import is_higher_order
 from fp8_fx.compat.inductor import LateTracing
 from fp8_fx.compat.modules import has_load_hook
 from fp8_fx.compat.tensors import (

@@ -15,7 +15,12 @@ from fp8_fx.backend import bypasses
 from fp8_fx.backend.compiled import CompiledGraph
 from fp8_fx.backend.naming import running_scope
 from fp8_fx.backend.options import parse_options, snapshot
-from fp8_fx.compat.dynamo import replace_backend_options, watch_graph_breaks, watch_recompile_limit
+from fp8_fx.compat.dynamo import (
+    replace_backend_options,
+    watch_checkpoints,
+    watch_graph_breaks,
+    watch_recompile_limit,
+)
 from fp8_fx.compat.graphs import is_plain
 from fp8_fx.model import records
 from fp8_fx.model.records import options_key
@@ -61,5 +66,11 @@ def _record_limit(code: CodeType, backend: object, arguments: dict[str, Any]) ->
         bypasses.note_recompile_limit(running_scope(), options_key(**arguments), code)
 
 
+def _record_checkpoint(cause: str, arguments: dict[str, Any]) -> None:
+    strict = bool((arguments.get("options") or {}).get("strict"))
+    bypasses.note_checkpoint(running_scope(), options_key(**arguments), cause, strict)
+
+
+watch_checkpoints(bypasses.is_ours, _record_checkpoint)
 watch_graph_breaks(_record_break)
 watch_recompile_limit(_record_limit)

@@ -38,6 +38,13 @@ def note_generate(scope: Scope, options_key: str) -> None:
         note(scope, options_key, Reason(why, _CONVERT))
 
 
+def note_checkpoint(scope: Scope, options_key: str, cause: str, strict: bool) -> None:
+    why = f"Dynamo cannot trace a checkpointed function ({cause}), so all of it runs unquantized"
+    if strict and plan_conversion(scope.catalog):
+        raise RuntimeError(f"fp8_fx: {why}, and strict is on. {_CONVERT}")
+    note(scope, options_key, Reason(why, _CONVERT))
+
+
 def is_ours(backend: object) -> bool:
     return str(getattr(backend, "__module__", "")).startswith("fp8_fx.")
 

@@ -32,11 +32,10 @@ from fp8_fx.formats.format import as_bytes
 from fp8_fx.model import records
 from fp8_fx.ops.usage import Usage, usage_of
 from fp8_fx.passes import nodes
-from fp8_fx.passes.attention import open_attention
 from fp8_fx.passes.linears import WeightPlan
-from fp8_fx.passes.match import is_weight, survey
-from fp8_fx.passes.pipeline import Rewrite, Rewritten
-from fp8_fx.passes.shards import open_shards
+from fp8_fx.passes.match import survey
+from fp8_fx.passes.origins import is_weight
+from fp8_fx.passes.pipeline import Rewrite, Rewritten, open_up
 from fp8_fx.weights.copies import FP8Copy, fp8_copy_of
 from fp8_fx.weights.tensor import FP8Weight
 from fp8_fx.weights.watch import Watch, read_only, watches
@@ -109,8 +108,7 @@ class CompiledGraph:
         self.before = copy_graph(module)
         log_graph("before_passes", self.before)
         self.opened = copy_graph(module)
-        open_attention(self.opened.graph)
-        open_shards(self.opened.graph)
+        open_up(self.opened)
         ending = graph_break_of(module)
         self.graph_break = records.GraphBreak.at(*ending) if ending else None
 
@@ -204,25 +202,26 @@ class CompiledGraph:
         scope: Scope,
     ) -> tuple[list[Tensor], list[tuple[int, FP8Copy]], list[_Converted]]:
         """The inputs that the passes added, and the weights behind them, by their kind."""
-        sources: dict[tuple[int, bool], FP8Copy | FP8Weight] = {}
+        sources: dict[tuple[int, bool, object], FP8Copy | FP8Weight] = {}
         quantized = []
         for position, window, name in rewritten.added:
             weight, place = local(weights[position]), scope.places[position][0]
             transposed = window is not None and window.transposed
-            key = position, transposed
+            matrix = window.matrix if window else None
+            key = position, transposed, matrix
             if isinstance(weight, FP8Weight):
                 sources[key] = weight
             elif key not in sources:
                 owner, setting = scope.catalog.modules.get(place.path), plans[position].setting
                 sources[key] = fp8_copy_of(
-                    owner, place.attribute, weight, setting.weight_format, transposed
+                    owner, place.attribute, weight, setting.weight_format, transposed, matrix
                 )
             whole = sources[key].quantized
             with torch.inference_mode(False):
                 part = whole.channels(window.start, window.stop) if window else whole
                 quantized.append(as_bytes(part.tensors[name]))
         fp8_copies, converted = [], []
-        for (position, _), source in sources.items():
+        for (position, *_), source in sources.items():
             if isinstance(source, FP8Copy):
                 fp8_copies.append((position, source))
             else:

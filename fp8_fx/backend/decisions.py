@@ -18,7 +18,7 @@ from fp8_fx.passes import nodes
 from fp8_fx.passes.linears import WeightPlan
 from fp8_fx.passes.match import Match, Refusal, Survey
 from fp8_fx.passes.pipeline import Rewritten
-from fp8_fx.weights.packing import allocate, caveat, misfit, oriented
+from fp8_fx.weights.packing import allocate, caveat, misfit
 from fp8_fx.weights.tensor import FP8Weight
 
 
@@ -82,7 +82,7 @@ def _limited_by_graph(decision: Decision, shard: Tensor, position: int, uses: Us
             return _refused(decision, reason)
         decision = decision._replace(reason=Reason(f"in one use, {reason.why}", reason.remedy))
     for match in matches:
-        inputs = oriented(shard.shape, match.window.transposed)[-1]
+        inputs = match.window.stored_shape(shard.shape)[-1]
         if fault := misfit(setting, inputs):
             return _refused(decision, fault)
     return decision
@@ -97,11 +97,12 @@ def plan(decisions: Mapping[int, Decision], weights: Mapping[int, Tensor]) -> di
     first_with_scale: dict[tuple[float, ...], int] = {}
     for position, decision in decisions.items():
         if decision.setting:
-            scale = getattr(local(weights[position]), "input_scale", None)
+            weight = local(weights[position])
+            scale = getattr(weight, "input_scale", None)
             first = None
             if scale is not None:
                 first = first_with_scale.setdefault(tuple(scale.tolist()), position)
-            plans[position] = WeightPlan(decision.setting, first)
+            plans[position] = WeightPlan(decision.setting, first, isinstance(weight, FP8Weight))
     return plans
 
 
@@ -150,7 +151,7 @@ def describe(
 def _as_unquantized(weight: Tensor, decision: Decision, position: int, uses: Uses) -> Layer:
     """A weight's record, still without a name or a scheme."""
     matches = uses.matches.get(position, [])
-    shape = oriented(weight.shape, bool(matches) and matches[0].window.transposed)
+    shape = matches[0].window.stored_shape(weight.shape) if matches else tuple(weight.shape)
     if matches:
         outputs = sum(_elements(nodes.example(match.node).shape) for match in matches)
         flops = 2 * outputs * shape[-1]

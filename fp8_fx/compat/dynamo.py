@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch._dynamo import convert_frame, register_backend
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.variables import higher_order_ops
 
 from fp8_fx.compat import relying_on_torch
 from fp8_fx.compat.graphs import graph_break_of
@@ -140,3 +142,29 @@ def watch_recompile_limit(notify: Callable[[CodeType, Any, dict[str, Any]], None
         return exceeded, kind
 
     convert_frame.exceeds_recompile_limit = checked
+
+
+def watch_checkpoints(
+    applies: Callable[[Any], bool], notify: Callable[[str, dict[str, Any]], None]
+) -> None:
+    """For the backends that `applies` accepts, help Dynamo into checkpointed functions.
+
+    It gives up on one that changes any Python object, as transformers' attention does and undoes.
+    So such a change is allowed: it happens in the forward pass, and not again in the recomputation.
+    If Dynamo still gives up, `notify` gets its reason and the backend's keyword arguments.
+    """
+    variable: Any = higher_order_ops.CheckpointHigherOrderVariable
+    trace = variable._call_function
+
+    def traced(checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapper = _running_backend()
+        if not (wrapper and applies(wrapper.compiler_fn)):
+            return trace(checkpoint, *args, **kwargs)
+        checkpoint.allow_side_effects = True  # as `skip_fwd_side_effects_in_bwd_under_checkpoint`
+        try:
+            return trace(checkpoint, *args, **kwargs)
+        except Unsupported as error:
+            notify(str(error).strip().partition("\n")[0], wrapper.kwargs)
+            raise
+
+    variable._call_function = traced

@@ -11,7 +11,6 @@ from torch import fx
 from torch._dynamo.source import SyntheticLocalSource
 from torch._guards import detect_fake_mode, tracing
 from torch._logging import trace_structured
-from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fp8_fx.compat import relying_on_torch
@@ -19,10 +18,6 @@ from fp8_fx.compat import relying_on_torch
 _PART = re.compile(r"""\['(.*?)'\]|\["(.*?)"\]|\[(\d+)\]|\[slice\(.*?\)\]|\.([^.\[]+)""")
 _CONTAINERS = ("", "_modules", "_parameters", "_buffers")
 _log = logging.getLogger("fp8_fx.passes")
-
-
-def is_higher_order(target: object) -> bool:
-    return isinstance(target, HigherOrderOperator)
 
 
 def is_plain(example: object) -> bool:
@@ -64,17 +59,21 @@ def split_path(path: str) -> tuple[str, ...]:
 
 
 def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy that keeps its static inputs and holds no real tensor."""
+    """A copy that keeps its static inputs and holds no real tensor, also in nested graphs."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in module.graph.nodes:
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
         copy.meta.pop("grapharg", None)
-        if node.op == "placeholder":
+        if hasattr(node, "_dynamo_source"):
             copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
     result = fx.GraphModule(module, graph)
     result.meta.update(module.meta)
-    result._param_name_to_source = module._param_name_to_source
+    if hasattr(module, "_param_name_to_source"):
+        result._param_name_to_source = module._param_name_to_source
+    for name, child in result.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(result, name, copy_graph(child))
     return result
 
 

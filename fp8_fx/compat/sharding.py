@@ -3,17 +3,16 @@
 import sys
 import traceback
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 # The functions that replace a module's parameters with shards, and what users call them.
 _SHARDERS = {
-    "fully_shard": "fully_shard",
     "parallelize_module": "parallelize_module",
     "_init_flat_param_and_metadata": "FullyShardedDataParallel",
 }
@@ -78,6 +77,30 @@ def collectives() -> tuple[Any, Any]:
 
 def is_under_fsdp(module: object) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+class FSDPLayout(NamedTuple):
+    """How FSDP2 divides one parameter."""
+
+    module: nn.Module
+    attribute: str
+    dimension: int
+    size: int  # of the whole along that dimension
+    padded_size: int | None  # of each rank's part, once that is known
+    is_tensor_parallel: bool
+
+
+def fsdp_layout() -> FSDPLayout | None:
+    """Of the parameter that FSDP2 is working on in this thread. Its hooks are told too little."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").endswith("._fsdp_param"):
+            state: Any = frame.f_locals.get("self")
+            if hasattr(state, "_orig_size"):
+                dimension, info = state.fsdp_placement.dim, state._module_info
+                padded = getattr(state, "padded_sharded_param_size", None)
+                sizes = state._orig_size[dimension], padded and padded[dimension]
+                return FSDPLayout(info.module, info.param_name, dimension, *sizes, state.is_dtensor)
+    return None
 
 
 def running_sharder() -> str | None:

@@ -123,3 +123,7 @@ def allocator(device_type: str) -> Callable[[Sequence[int], Sequence[int], torch
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device_type)
 
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}", empty)  # type: ignore[attr-defined]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]

@@ -193,7 +193,7 @@ class Catalog:
             return Decision(rule.key, None, Reason(why, "Keep the module on its device."))
         if is_under_fsdp(self.modules.get(place.path)):
             why = "FSDP gathers this weight anew for each call"
-            return Decision(rule.key, None, Reason(why, "Shard it with tensor parallelism."))
+            return Decision(rule.key, None, Reason(why, "Call quantize_ before fully_shard."))
         return Decision(*rule)
 
     def _recipe_for(self, layer: str) -> tuple[Recipe, str]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from traceback import FrameSummary
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fp8_fx.tuning.cost import Prediction
 
 # What records hang on: a model, or a compiled function that runs several or none.
 Owner = Callable[..., Any]
+IN_ANOTHER_GRAPH = "in another graph it runs unquantized: "
 
 
 class Reason(NamedTuple):
@@ -131,9 +132,23 @@ def add(
         if path not in modules:
             path, _, attribute = layer.name.rpartition(".")
         if path in modules:
-            records_of(modules[path], options).layers[attribute] = layer
+            _note(records_of(modules[path], options).layers, attribute, layer)
         if path not in modules or "" not in modules:
-            owned_records.layers[layer.name] = layer
+            _note(owned_records.layers, layer.name, layer)
+
+
+def _note(layers: dict[str, Layer], key: str, new: Layer) -> None:
+    """Graphs may disagree about a layer, as those for training and for evaluation can."""
+    old = layers.get(key, new)
+    quantized, other = (new, old) if new.scheme else (old, new)
+    # A converted weight is quantized in whatever graph it meets.
+    if quantized.scheme and quantized.keeps_original and other is not quantized:
+        if not other.scheme:
+            why = f"{IN_ANOTHER_GRAPH}{other.reason}"
+            new = replace(quantized, reason=why, remedy=other.remedy)
+        elif other.reason and not new.reason:
+            new = replace(new, reason=other.reason, remedy=other.remedy)
+    layers[key] = new
 
 
 def records_of(owner: Owner, options: str) -> Records:

@@ -1,6 +1,6 @@
 """Calls of `fp8_fx.linear` in a graph, and the steps that fusions share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,11 @@ from fp8_fx.formats.format import FLOATS
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.passes import effects, nodes
 from fp8_fx.passes.nodes import argument, example, name_of
+from fp8_fx.passes.regions import regions_in
 
 NOTE = "fp8_fx"
+# On a higher-order op: for each weight's position in its bodies, that in the graph around it.
+OUTER_POSITIONS = "fp8_fx_positions"
 
 
 @dataclass
@@ -47,6 +50,16 @@ def update(call: fx.Node, **changes: Any) -> None:
 def calls(graph: fx.Graph) -> list[fx.Node]:
     found = graph.find_nodes(op="call_function", target=ops.linear)
     return [call for call in found if NOTE in call.meta]
+
+
+def notes_in(module: fx.GraphModule) -> list[Note]:
+    """Of the calls in a graph and in its bodies, with the positions of the graph's own inputs."""
+    notes = [note for call in calls(module.graph) for note in call.meta[NOTE]]
+    for region in regions_in(module.graph):
+        if outer := region.call.meta.get(OUTER_POSITIONS):
+            inner = [note for body in region.bodies for note in notes_in(body)]
+            notes += [replace(note, position=outer[note.position]) for note in inner]
+    return notes
 
 
 def experts_of(call: fx.Node) -> int:

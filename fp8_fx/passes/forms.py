@@ -1,7 +1,5 @@
 """Which products in a graph have the form of a linear or of experts, and why others do not."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, fx
 
@@ -9,15 +7,12 @@ from fp8_fx.model.records import Reason
 from fp8_fx.ops.products import Product, product_of
 from fp8_fx.passes import nodes
 from fp8_fx.passes.nodes import example, name_of
+from fp8_fx.passes.origins import Origins
 
 AS_LINEAR = "Write it as F.linear(x, weight, bias)."
 _AS_GROUPED = (
     "Use grouped_mm; in transformers, call model.set_experts_implementation('grouped_mm')."
 )
-
-
-# For each value that depends on no activation, the weights that it comes from.
-Origins = Mapping[fx.Node, tuple[fx.Node, ...]]
 
 
 def product_at(node: fx.Node) -> Product:
@@ -43,7 +38,10 @@ def read_product(node: fx.Node, origins: Origins) -> Product | Reason:
         return Reason(why, "Register it as a parameter or a buffer.")
     # Of the operand, and of the weight that it comes from.
     dimensions = [example(value).ndim for value in (operand, *sources[:1])]
-    if dimensions == [2, 2] and "grouped" not in name:
+    is_whole = bool(sources) and nodes.same_sizes(
+        *([example(x).numel()] for x in (operand, sources[0]))
+    )
+    if dimensions[0] == 2 and (dimensions == [2, 2] or is_whole) and "grouped" not in name:
         return product
     if dimensions == [3, 3] and product.ends is not None and x.ndim == 2:
         return product

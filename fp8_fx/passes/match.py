@@ -1,14 +1,14 @@
 """Find every product with a weight, and say of each whether it can be rewritten or why not."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import torch
-from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch import fx
 
-from fp8_fx.compat.graphs import is_higher_order, is_plain, is_static
+from fp8_fx.compat.graphs import is_plain
+from fp8_fx.compat.higher_order import is_higher_order
 from fp8_fx.compat.sharding import local
 from fp8_fx.compat.tensors import tree_leaves
 from fp8_fx.formats.format import E4M3, FLOATS
@@ -16,9 +16,12 @@ from fp8_fx.model.records import Reason
 from fp8_fx.ops.attention import SPELLED_OUT
 from fp8_fx.ops.products import FORMS, Product
 from fp8_fx.passes import effects, nodes
-from fp8_fx.passes.forms import AS_LINEAR, Origins, product_at, read_product
+from fp8_fx.passes.forms import AS_LINEAR, product_at, read_product
 from fp8_fx.passes.nodes import example, name_of
-from fp8_fx.weights.packing import Window, find_window, oriented
+from fp8_fx.passes.origins import Origins, Role, find_origins, role_of
+from fp8_fx.passes.regions import Region, region_at
+from fp8_fx.passes.views import casts_between, window_of
+from fp8_fx.weights.packing import Window
 from fp8_fx.weights.tensor import FP8Weight
 
 _OTHER_PRODUCTS = {
@@ -26,6 +29,7 @@ _OTHER_PRODUCTS = {
     *("bilinear", "rmatmul", "linalg_matmul", "_scaled_mm"),
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", *SPELLED_OUT),
 }
+_WRITTEN = Reason("the graph may write to this weight", "Update it outside the compiled code.")
 
 
 @dataclass
@@ -42,83 +46,118 @@ class Refusal(NamedTuple):
     reason: Reason
 
 
+class Body(NamedTuple):
+    module: fx.GraphModule
+    roles: tuple[Role, ...]  # of its inputs
+
+
 @dataclass
 class Survey:
+    """What was found in a graph and in its bodies. Each source is an input of the graph itself."""
+
     matches: list[Match] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     written: set[object] = field(default_factory=set)  # storages
+    regions: dict[Region, list[Body]] = field(default_factory=dict)
 
 
-def survey(module: fx.GraphModule) -> Survey:
-    found = Survey()
-    graph = module.graph
-    found.written = {
-        nodes.storage_of(target) for node in graph.nodes for target in effects.written(node)
-    }
-    origins = _origins(graph)
+def survey(module: fx.GraphModule, roles: Sequence[Role] | None = None) -> Survey:
+    """A body needs `roles`."""
+    graph, found = module.graph, Survey()
+    origins = find_origins(graph, roles)
+    survey_body = functools.cache(survey)  # Many calls may share a body.
     for node in graph.nodes:
-        name = name_of(node)
-        operands = node.all_input_nodes
-        if name in FORMS:
-            outcome = _match(node, origins, found.written)
-            if isinstance(outcome, Match):
-                found.matches.append(outcome)
-                continue
-            product = product_at(node)
-            is_weight_first = not origins.get(product.operand)
-            operands = [product.x, product.operand] if is_weight_first else [product.operand]
-        elif name in _OTHER_PRODUCTS:
-            outcome = Reason(f"it is used by `{name}`, in a form that is not rewritten", AS_LINEAR)
-        elif is_higher_order(node.target):
-            why = f"it is used inside the higher-order op `{node.target.__name__}`"
-            remedy = "Call the layer outside that op; for inference, turn checkpointing off."
-            outcome = Reason(why, remedy)
-        elif "::" in name and not name.startswith(("_c10d", "fp8_fx::")):
-            outcome = Reason(f"it is passed to the custom op `{name}`", AS_LINEAR)
+        if region := region_at(node):
+            found.regions[region] = [_body(region, body, origins) for body in region.bodies]
+            written = [
+                operand
+                for body in found.regions[region]
+                for operand in _written_by(region, body.module, survey_body(*body))
+            ]
         else:
-            continue
-        sources = dict.fromkeys(
-            source for operand in operands for source in origins.get(operand, ())
-        )
-        found.refusals += [Refusal(node, source, outcome) for source in sources]
-        if name == "linear" and not sources:
-            found.refusals.append(Refusal(node, None, outcome))
+            written = effects.written(node)
+        found.written.update(map(nodes.storage_of, written))
+    for node in graph.nodes:
+        if region := region_at(node):
+            for body in found.regions[region]:
+                _lift(region, body.module, survey_body(*body), origins, found)
+        _inspect(node, origins, found)
     return found
 
 
-def is_weight(node: fx.Node) -> bool:
-    """Parameters, and buffers that are matrices: larger static inputs are KV caches."""
-    value = example(node)
-    if node.op != "placeholder" or not isinstance(value, Tensor):
-        return False
-    if isinstance(value, torch.nn.Parameter):
-        return value.ndim >= 2
-    return is_static(node) and value.ndim == 2
+def _inspect(node: fx.Node, origins: Origins, found: Survey) -> None:
+    name, operands = name_of(node), node.all_input_nodes
+    if name in FORMS:
+        outcome = _match(node, origins, found.written)
+        if isinstance(outcome, Match):
+            found.matches.append(outcome)
+            return
+        product = product_at(node)
+        is_weight_first = not origins.get(product.operand)
+        operands = [product.x, product.operand] if is_weight_first else [product.operand]
+    elif name in _OTHER_PRODUCTS:
+        outcome = Reason(f"it is used by `{name}`, in a form that is not rewritten", AS_LINEAR)
+    elif region := region_at(node):
+        operands = _changing_operands(region)
+        why = f"`{_op_name(node)}` carries or slices it, so each step has another weight"
+        outcome = Reason(why, "Let the body read a layer from outside, or use a Python loop.")
+    elif is_higher_order(node.target):
+        why = f"it is passed to the higher-order op `{_op_name(node)}`, whose body is not rewritten"
+        outcome = Reason(why, "Call the layer outside that op.")
+    elif "::" in name and not name.startswith(("_c10d", "fp8_fx::")):
+        outcome = Reason(f"it is passed to the custom op `{name}`", AS_LINEAR)
+    else:
+        return
+    sources = dict.fromkeys(source for operand in operands for source in origins.get(operand, ()))
+    found.refusals += [Refusal(node, source, outcome) for source in sources]
+    if name == "linear" and not sources:
+        found.refusals.append(Refusal(node, None, outcome))
 
 
-def _origins(graph: fx.Graph) -> Origins:
-    origins: dict[fx.Node, tuple[fx.Node, ...]] = {}
-    for node in graph.nodes:
-        if node.op == "placeholder":
-            if is_weight(node):
-                origins[node] = (node,)
-            elif is_static(node) or not isinstance(example(node), Tensor):
-                origins[node] = ()
-        elif not any(isinstance(value, Tensor) for value in tree_leaves(example(node))):
-            origins[node] = ()
-        elif _passes_on(node) and node.args[0] in origins:
-            origins[node] = origins[node.args[0]]
-        elif all(operand in origins for operand in node.all_input_nodes):
-            sources = (source for operand in node.all_input_nodes for source in origins[operand])
-            origins[node] = () if name_of(node) == "linear" else tuple(dict.fromkeys(sources))
-    return origins
+def _op_name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
 
 
-def _passes_on(node: fx.Node) -> bool:
-    """Whether other arguments only lend a dtype, or pick an expert out of a stack."""
-    name = name_of(node)
-    stacked = name == "getitem" and getattr(example(node.args[0]), "ndim", 0) > 2
-    return stacked or name in ("to", "type_as")
+def _changing_operands(region: Region) -> list[fx.Node]:
+    """What a loop carries or slices."""
+    before = tree_leaves(region.call.args[: region.passing.operands])
+    return [operand for operand in before if isinstance(operand, fx.Node)]
+
+
+def _body(region: Region, module: fx.GraphModule, origins: Origins) -> Body:
+    roles = [role_of(operand, origins) for operand in region.operands]
+    changing = len(module.graph.find_nodes(op="placeholder")) - len(roles)
+    return Body(module, (*[Role.ACTIVATION] * changing, *roles))
+
+
+def _written_by(region: Region, body: fx.GraphModule, inner: Survey) -> list[fx.Node]:
+    passed = dict(zip(region.inputs_of(body), region.operands, strict=True))
+    written = []
+    for node in body.graph.find_nodes(op="placeholder"):
+        if nodes.storage_of(node) in inner.written:
+            written += [passed[node]] if node in passed else _changing_operands(region)
+    return [operand for operand in written if isinstance(operand, fx.Node)]
+
+
+def _lift(
+    region: Region, body: fx.GraphModule, inner: Survey, origins: Origins, found: Survey
+) -> None:
+    """Add what was found in a body, in terms of the graph that calls it."""
+    passed = dict(zip(region.inputs_of(body), region.operands, strict=True))
+    refusals = list(inner.refusals)
+    for match in inner.matches:
+        operand = passed[match.source]
+        if operand.op != "placeholder":
+            why = f"a view or a result of it is made outside `{_op_name(region.call)}`"
+            reason = Reason(why, "Pass the parameter itself, and take the view inside.")
+            refusals.append(Refusal(match.node, match.source, reason))
+        elif nodes.storage_of(operand) in found.written:
+            refusals.append(Refusal(match.node, match.source, _WRITTEN))
+        else:
+            found.matches.append(replace(match, source=operand))
+    for refusal in refusals:
+        sources = [None] if refusal.source is None else origins[passed[refusal.source]]
+        found.refusals += [refusal._replace(source=source) for source in sources]
 
 
 def _match(node: fx.Node, origins: Origins, written: set[object]) -> Match | Reason:
@@ -139,11 +178,12 @@ def _match(node: fx.Node, origins: Origins, written: set[object]) -> Match | Rea
             return Reason(f"it works in {value.dtype}", "Use bfloat16, float16 or float32.")
     if weight.device.type not in ("cpu", "cuda"):
         return Reason(f"the weight is on {weight.device}", "Load it on a CPU or a GPU.")
-    window = _window(operand, source, product.flipped)
+    window = window_of(operand, source, product.flipped)
     if isinstance(window, Reason):
         return window
-    if nodes.storage_of(source) in written:
-        return Reason("the graph may write to this weight", "Update it outside the compiled code.")
+    copies = casts_between(operand, source) or []
+    if any(nodes.storage_of(values) in written for values in (source, *copies)):
+        return _WRITTEN
     if bias is not None and not nodes.same_sizes(example(bias).shape, [window.stop - window.start]):
         return Reason("the addend is not a bias vector", "Add it after the product.")
     picked = [part for part in node.all_input_nodes if part is not x]
@@ -151,32 +191,3 @@ def _match(node: fx.Node, origins: Origins, written: set[object]) -> Match | Rea
         why = "the graph writes to the picked experts or to their numbers"
         return Reason(why, "Use them as they are.")
     return Match(node, product, source, window)
-
-
-def _window(operand: fx.Node, source: fx.Node, flipped: bool) -> Window | Reason:
-    view, weight = example(operand), local(example(source))
-    reinterpreted = view.dtype != weight.dtype or view.is_neg() or weight.is_neg()
-    if nodes.storage_of(operand) is not nodes.storage_of(source) or reinterpreted:
-        remedy = "Store the result as a parameter, for example with remove_parametrizations."
-        return Reason("the weight is computed in the graph", remedy)
-    offset = view.storage_offset() - weight.storage_offset()
-    numbers = [*view.shape, *view.stride(), *weight.shape, *weight.stride(), offset]
-    if not all(map(is_concrete_int, numbers)):
-        return Reason("the weight's shape is dynamic", "Keep it static.")
-    if not view.numel():
-        return Reason("the weight is empty", "Nothing is needed.")
-    window = find_window(
-        stored_shape=_integers(weight.shape),
-        stored_stride=_integers(weight.stride()),
-        offset=int(offset),
-        shape=oriented(_integers(view.shape), flipped),
-        stride=oriented(_integers(view.stride()), flipped),
-    )
-    if window is None or (isinstance(weight, FP8Weight) and window.transposed != weight.transposed):
-        why = "only part of each output channel is used, or in another order"
-        return Reason(why, "Give that part a parameter of its own.")
-    return window
-
-
-def _integers(sizes: Sequence[int | torch.SymInt]) -> list[int]:
-    return [int(size) for size in sizes]

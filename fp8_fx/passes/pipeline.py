@@ -9,13 +9,17 @@ from torch import fx
 from fp8_fx.compat.graphs import copy_graph, log_graph
 from fp8_fx.passes.activations import fuse_activations
 from fp8_fx.passes.additions import fuse_biases, fuse_residuals
-from fp8_fx.passes.calls import NOTE, Note, calls
+from fp8_fx.passes.attention import open_attention
+from fp8_fx.passes.calls import Note, notes_in
 from fp8_fx.passes.gates import fuse_gates
-from fp8_fx.passes.linears import Slot, WeightPlan, replace_linears
+from fp8_fx.passes.linears import Inputs, Slot, WeightPlan, replace_linears
 from fp8_fx.passes.norms import fuse_norms
 from fp8_fx.passes.prenorms import fuse_prenorms
 from fp8_fx.passes.quantization import expose_quantization
+from fp8_fx.passes.regions import all_graphs
+from fp8_fx.passes.shards import open_shards
 from fp8_fx.passes.siblings import fuse_siblings
+from fp8_fx.passes.spellings import respell
 
 # Siblings come before residuals: sharing a launch saves more than fusing LoRA's addition.
 FUSIONS: dict[str, Callable[[fx.Graph], None]] = {
@@ -27,6 +31,14 @@ FUSIONS: dict[str, Callable[[fx.Graph], None]] = {
     "prenorm": fuse_prenorms,
     "quantization": expose_quantization,
 }
+
+
+def open_up(module: fx.GraphModule) -> None:
+    """The passes that only bring linears to light, and so do not depend on any recipe."""
+    for nested in all_graphs(module):
+        open_attention(nested.graph)
+        open_shards(nested.graph)
+        respell(nested.graph)
 
 
 def fusions_for(kernel: str) -> list[str]:
@@ -54,35 +66,30 @@ class Rewrite:
     kernel: str
     fusions: Collection[str]
 
-    def steps(self, added: list[Slot] | None = None) -> Iterator[tuple[str, fx.GraphModule]]:
+    def steps(self, inputs: list[Inputs] | None = None) -> Iterator[tuple[str, fx.GraphModule]]:
         """Each pass's name and the module after it, which the next pass edits.
 
-        `added` gets the inputs that the passes add.
+        `inputs` gets one item, which says what the module then takes.
         """
         module = copy_graph(self.original)
         yield "attention", module
-        slots = replace_linears(module, self.plans, self.kernel)
-        if added is not None:
-            added += slots
+        settled = replace_linears(module, self.plans, self.kernel)
+        if inputs is not None:
+            inputs.append(settled)
         yield "linears", module
+        graphs = [nested.graph for nested in all_graphs(module)]
         for name, fuse in {"bias": fuse_biases, **FUSIONS}.items():
             if name == "bias" or name in self.fusions:
-                fuse(module.graph)
+                for graph in graphs:
+                    fuse(graph)
                 yield name, module
 
     def run(self) -> Rewritten:
-        added: list[Slot] = []
-        for name, module in self.steps(added):
+        inputs: list[Inputs] = []
+        for name, module in self.steps(inputs):
             log_graph(f"after_{name}", module)
-        graph, kept = module.graph, []
-        inputs = graph.find_nodes(op="placeholder")
-        for position, node in enumerate(inputs[: len(inputs) - len(added)]):
-            if position in self.plans and not node.users:
-                graph.erase_node(node)
-            else:
-                kept.append(position)
-        graph.lint()
-        module.recompile()
+        for nested in all_graphs(module):
+            nested.graph.lint()
+            nested.recompile()
         log_graph("after_passes", module)
-        notes = [note for call in calls(graph) for note in call.meta[NOTE]]
-        return Rewritten(module, kept, added, notes)
+        return Rewritten(module, *inputs[0], notes_in(module))

@@ -58,6 +58,9 @@ def gather(compiled: object) -> Report:
         return order.get(module, len(order))
 
     report.layers = {name: _completed(layers[name], name) for name in sorted(layers, key=position)}
+    reasons = [layer.reason or "" for layer in report.layers.values()]
+    if count := sum(reason.startswith(records.IN_ANOTHER_GRAPH) for reason in reasons):
+        report.warnings.append(f"{count} of the layers are quantized in some graphs only.")
     return report
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jinja2
 
 from fp8_fx.model.records import Graph, GraphBreak, Layer, OutputError
-from fp8_fx.passes.calls import calls
+from fp8_fx.passes.calls import notes_in
 from fp8_fx.reporting import chart, table
 from fp8_fx.reporting.excerpts import compare
 from fp8_fx.reporting.picture import draw
@@ -36,9 +36,7 @@ def as_html(
     module: str,
     step: str | None,
 ) -> str:
-    changed = [
-        (number, graph) for number, graph in enumerate(graphs, 1) if calls(graph.after.graph)
-    ]
+    changed = [(number, graph) for number, graph in enumerate(graphs, 1) if notes_in(graph.after)]
     return _template().render(
         layers=layers,
         comparisons={

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from torch import fx
+
 from fp8_fx.model.catalog import join
 from fp8_fx.model.recipe import nearest
 from fp8_fx.model.records import Graph, GraphBreak, Layer, OutputError
@@ -99,7 +101,8 @@ class Report:
             "output_error": self.output_error and self.output_error._asdict(),
             "layers": {name: _plain(layer) for name, layer in self.layers.items()},
             "graphs": [
-                {"before": graph.before.code, "after": graph.after.code} for graph in self.graphs
+                {"before": _code(graph.before), "after": _code(graph.after)}
+                for graph in self.graphs
             ],
             "graph_breaks": [graph_break._asdict() for graph_break in self.graph_breaks],
         }
@@ -131,6 +134,12 @@ class Report:
         return as_text(
             layers, len(self.graphs), self.graph_breaks, self.output_error, self.warnings
         )
+
+
+def _code(module: fx.GraphModule) -> str:
+    """Of the graph, and then of each nested one under its name."""
+    nested = [(name, part) for name, part in module.named_modules() if hasattr(part, "graph")]
+    return "".join(f"\n# {name}{part.code}" if name else part.code for name, part in nested)
 
 
 def _plain(layer: Layer) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from fp8_fx.compat.tensors import is_unwritten
 from fp8_fx.formats.format import Format, Quantized
-from fp8_fx.weights.packing import oriented, quantize_weight
+from fp8_fx.weights.packing import quantize_weight
 from fp8_fx.weights.watch import Watch, lock, read_only, watches
 
 
@@ -24,8 +24,12 @@ class FP8Copy:
     watch: Watch
     quantized: Quantized
 
-    def __init__(self, weight: Tensor, format: Format, transposed: bool) -> None:
-        self.format, self.transposed = format, transposed
+    def __init__(
+        self, weight: Tensor, format: Format, transposed: bool, matrix: tuple[int, int] | None
+    ) -> None:
+        """`matrix` is the shape that a weight of more dimensions is viewed in, if it is."""
+        self.format, self.transposed, self.matrix = format, transposed, matrix
+        self.shape = weight.shape
         self._quantize(weight, _watch_of(weight), None)
 
     def is_current(self, weight: Tensor) -> bool:
@@ -53,7 +57,8 @@ class FP8Copy:
     def _quantize(self, weight: Tensor, watch: Watch, into: Quantized | None) -> None:
         self.contents = None  # If this is interrupted, the next call starts again.
         contents = watch.contents(weight)
-        matrix = weight.detach().mT if self.transposed else weight.detach()
+        matrix = weight.detach().reshape(self.matrix) if self.matrix else weight.detach()
+        matrix = matrix.mT if self.transposed else matrix
         self.quantized = read_only(
             [(weight, watch)], lambda: quantize_weight(matrix, self.format, into)
         )
@@ -75,6 +80,7 @@ class _CopyKey(NamedTuple):
     attribute: Hashable
     format: Format
     transposed: bool
+    matrix: tuple[int, int] | None
 
 
 # A copy belongs to a module's attribute, not to a tensor, so it outlives `assign=True`.
@@ -84,12 +90,16 @@ fp8_copies: weakref.WeakKeyDictionary[nn.Module | UntypedStorage, dict[_CopyKey,
 
 
 def fits(fp8_copy: FP8Copy, weight: Tensor) -> bool:
-    shape = oriented(fp8_copy.quantized.shape, fp8_copy.transposed)
-    return shape == weight.shape and fp8_copy.quantized.codes.device == weight.device
+    return fp8_copy.shape == weight.shape and fp8_copy.quantized.codes.device == weight.device
 
 
 def fp8_copy_of(
-    module: nn.Module | None, name: str, weight: Tensor, format: Format, transposed: bool
+    module: nn.Module | None,
+    name: str,
+    weight: Tensor,
+    format: Format,
+    transposed: bool,
+    matrix: tuple[int, int] | None = None,
 ) -> FP8Copy:
     owner: nn.Module | UntypedStorage
     attribute: Hashable
@@ -100,10 +110,10 @@ def fp8_copy_of(
         attribute = (weight.storage_offset(), weight.shape, weight.stride())
     with lock:
         owned = fp8_copies.setdefault(owner, {})
-        key = _CopyKey(attribute, format, transposed)
+        key = _CopyKey(attribute, format, transposed, matrix)
         fp8_copy = owned.get(key)
         if fp8_copy is None or not fits(fp8_copy, weight):
-            fp8_copy = owned[key] = FP8Copy(weight, format, transposed)
+            fp8_copy = owned[key] = FP8Copy(weight, format, transposed, matrix)
         else:
             fp8_copy.update(weight)
         return fp8_copy

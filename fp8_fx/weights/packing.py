@@ -85,6 +85,11 @@ class Window(NamedTuple):
     transposed: bool  # stored as [inputs, outputs]
     start: int
     stop: int
+    matrix: tuple[int, int] | None = None  # what a weight of more dimensions is viewed as
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of the codes for a weight of `shape`: outputs before inputs."""
+        return oriented(self.matrix or shape, self.transposed)
 
 
 def find_window(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from fp8_fx import ops
 from fp8_fx.compat.tensors import OpOverload, operator_name
@@ -29,7 +30,7 @@ def _matrix_of(weight: "FP8Weight", stacked: bool) -> Quantized | None:
     shape, stride, offset = weight.view_layout
     quantized = weight.quantized
     stored_shape = oriented(quantized.shape, weight.transposed)
-    is_stack, shows_stack = len(stored_shape) == 3, len(shape) == 3 and stride[0] != 0
+    is_stack, shows_stack = len(stored_shape) == 3, _shows_stack(weight)
     if stacked != shows_stack or (stacked and not is_stack):
         return None
     if is_stack and not stacked:  # The view lies in one expert.
@@ -77,13 +78,22 @@ def _launch(product: Product, stacked: bool) -> Any:
 def _multiply(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     name = str(operator_name(func))
     product = product_of(name, args, kwargs)
-    if name != "bmm":
-        return _launch(product, stacked="grouped" in name)
     left, right = product.x, product.operand
-    if is_converted(right):  # `matmul` expands one matrix for some strided inputs.
-        return _launch(product, stacked=right.stride(0) != 0)
-    result = _launch(product._replace(x=right.mT, operand=left.mT), stacked=True)
+    if is_converted(right) or name not in ("mm", "bmm"):
+        return _launch(product, stacked="grouped" in name or _shows_stack(right))
+    result = _launch(product._replace(x=right.mT, operand=left.mT), stacked=_shows_stack(left))
     return result if result is NotImplemented else result.mT.contiguous()
+
+
+def _multiply_vector(func: OpOverload, matrix: Tensor, x: Tensor) -> Any:
+    return _launch(Product(x, matrix.mT, flipped=True), stacked=False)
+
+
+def _shows_stack(weight: Tensor) -> bool:
+    """`matmul` may expand one matrix to a batch, and `einsum` makes it a batch of one."""
+    if not is_converted(weight) or weight.ndim != 3 or weight.stride(0) == 0:
+        return False
+    return len(weight) > 1 or (weight.codes.ndim == 3 and len(weight.codes) == 1)
 
 
 def nested_product(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -108,4 +118,5 @@ PRODUCTS: dict[str | None, Callable[..., Any]] = {
     # The others decompose into these.
     **dict.fromkeys(FORMS.keys() - {"linear", "matmul"}, _multiply),
     **dict.fromkeys(attention.SPELLED_OUT, _attention),
+    "mv": _multiply_vector,
 }

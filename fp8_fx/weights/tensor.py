@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fp8_fx.compat.sharding import running_sharder
+from fp8_fx.compat.sharding import fsdp_layout, running_sharder
 from fp8_fx.compat.tensors import (
     OpOverload,
+    is_in_backward,
     is_jit_tracing,
     make_wrapper,
     never_trace,
@@ -27,6 +28,7 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.kernels.devices import gpu_of
 from fp8_fx.kernels.problem import contiguous_strides
 from fp8_fx.ops.usage import share_usage, usage_of
+from fp8_fx.weights import fsdp
 from fp8_fx.weights.codes import are_codes, codes_error
 from fp8_fx.weights.eager import SHORTCUTS, KnownLaunch
 from fp8_fx.weights.packing import oriented, prepare, quantize_weight, write
@@ -61,9 +63,9 @@ class FP8Weight(Tensor):
     input_scale: Tensor | None
     setting: Setting
     transposed: bool  # The matrix is [inputs, outputs].
-    launches: dict[
-        Hashable, KnownLaunch | None
-    ]  # what `eager.py` has worked out for each form of call
+    # What `eager.py` has worked out for each form of call.
+    launches: dict[Hashable, KnownLaunch | None]
+    is_padded = False  # FSDP2 made it, to hold one rank's part.
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
@@ -119,7 +121,10 @@ class FP8Weight(Tensor):
         self.input_scale.data.copy_(scale)
 
     def dequantize(self) -> Tensor:
-        matrix = self.quantized.dequantize().to(self.dtype)
+        # In the body of a higher-order op, the codes are bytes.
+        matrix = (
+            self.setting.weight_format.wrap(**self.quantized.tensors).dequantize().to(self.dtype)
+        )
         return (matrix.mT if self.transposed else matrix).contiguous().as_strided(*self.view_layout)
 
     @property  # type: ignore[misc]
@@ -160,6 +165,23 @@ class FP8Weight(Tensor):
     def record_stream(self, stream: torch.Stream) -> None:  # type: ignore[override]
         for tensor in self.quantized.tensors.values():
             tensor.record_stream(stream)
+
+    def fsdp_pre_all_gather(self, mesh: object) -> tuple[list[Tensor], fsdp.Gathering]:
+        """The form with more arguments demands that all tensors have the weight's own shape."""
+        return fsdp.before_gather(self)
+
+    def fsdp_post_all_gather(
+        self,
+        gathered: Sequence[Tensor],
+        about: fsdp.Gathering,
+        dtype: torch.dtype,
+        *,
+        out: "FP8Weight | None" = None,
+    ) -> tuple["FP8Weight", tuple[()]] | None:
+        if out is not None:  # It is a view of `gathered` already.
+            return None
+        whole = fsdp.after_gather(self, gathered, about)
+        return FP8Weight(whole, self.setting, self.transposed, dtype), ()
 
     def data_ptr(self) -> int:
         """accelerate takes tensors with the same address for one, and a wrapper's own is zero.
@@ -286,7 +308,8 @@ def _on_dequantized(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
             f"{sharder} would replace quantized weights with unquantized ones. Shard the "
             "model first, and then call fp8_fx.quantize_ or fp8_fx.load."
         )
-    if name in PRODUCTS or name in _OTHER_PRODUCTS:  # The report must not call these quantized.
+    # The report must not call these quantized. A gradient always takes the values.
+    if (name in PRODUCTS or name in _OTHER_PRODUCTS) and not is_in_backward():
         for operand in args:
             if isinstance(operand, FP8Weight):
                 usage_of(operand.codes).dequantized = True
@@ -334,11 +357,11 @@ def _duplicate(func: OpOverload, weight: FP8Weight, **options: Any) -> Any:
     device = options.get("device") or weight.device
     non_blocking = options.get("non_blocking", False)
     quantized = weight.quantized.map(lambda part: part.to(device, None, non_blocking, copy=True))
-    if device != weight.device:
-        # An offloaded layer's report must survive moves.
+    if (device, dtype) != (weight.device, weight.dtype):
+        # A layer's report must survive offloading, and a cast in each call.
         share_usage(weight.codes, quantized.codes)
-        if gpu_of(quantized.codes.device).architecture.fnuz:
-            prepare(quantized)
+    if device != weight.device and gpu_of(quantized.codes.device).architecture.fnuz:
+        prepare(quantized)
     return FP8Weight(quantized, weight.setting, weight.transposed, dtype)
 
 
@@ -356,12 +379,12 @@ def _copy(func: OpOverload, target: Tensor, source: Tensor, non_blocking: bool =
         return NotImplemented
     _require_values(source)
     if isinstance(source, FP8Weight):
+        shown = source.quantized if source.is_whole else fsdp.leading_range(source)
         has_static_scale = source.input_scale is not None or target.input_scale is not None
         if has_static_scale and source.setting.scheme == target.setting.scheme:
-            target.set_input_scale(source.input_scale)
-        is_alike = source.is_whole and source.transposed == target.transposed
-        if is_alike and target.quantized.can_take(source.quantized):
-            write(target.quantized, source.quantized)
+            target.set_input_scale((shown or source).input_scale)
+        if shown and source.transposed == target.transposed and target.quantized.can_take(shown):
+            write(target.quantized, shown)
             return target
         source = source.dequantize()
     source = source.to(target.device).expand(target.shape)
@@ -371,10 +394,29 @@ def _copy(func: OpOverload, target: Tensor, source: Tensor, non_blocking: bool =
     return target
 
 
+def _new_zeros(func: OpOverload, weight: FP8Weight, size: Sequence[int], **options: Any) -> Any:
+    if layout := fsdp_layout():
+        padding = fsdp.zeros_like(weight, size[0], layout)
+        padded = FP8Weight(padding, weight.setting, weight.transposed, weight.dtype)
+        padded.is_padded = True
+        return padded
+    return NotImplemented
+
+
+def _slice(func: OpOverload, weight: FP8Weight, *args: Any) -> Any:
+    """A rank's part of a weight is a whole weight, so that it moves, saves and loads as one."""
+    view = _view(func, weight, *args)
+    if weight.is_padded and (part := fsdp.leading_range(view)):
+        return FP8Weight(part, weight.setting, weight.transposed, weight.dtype)
+    return view
+
+
 _HANDLERS: dict[str | None, Callable[..., Any]] = {
     "clone": _duplicate,
     "_to_copy": _duplicate,
     "index": _pick_experts,
     "copy_": _copy,
+    "new_zeros": _new_zeros,
+    "slice": _slice,
     **PRODUCTS,
 }

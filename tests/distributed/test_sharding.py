@@ -237,7 +237,6 @@ def fsdp_is_left_alone(mesh):
 
 def sharding_after_conversion_is_refused(mesh):
     routes = [
-        lambda model: fully_shard(model, mesh=mesh),
         lambda model: parallelize_module(model, mesh, {"0": ColwiseParallel()}),
         lambda model: parallelize_module(model, mesh, {"0": RowwiseParallel()}),
     ]

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import scan
+from torch._higher_order_ops.wrap import wrap
 from torch.utils.checkpoint import checkpoint
 
 import fp8_fx
@@ -74,8 +76,8 @@ def written_first(m, x):
 
 LEFT_ALONE = {
     "computed in the graph": lambda m, x: F.linear(x, m.weight * 2),
-    "left operand": lambda m, x: m.weight @ x.T,
-    "`einsum`": lambda m, x: torch.einsum("ti,oi->to", x, m.weight),
+    "left operand": lambda m, x: (m.weight * 2) @ x.T,
+    "`einsum`": lambda m, x: torch.einsum("ti,oi->toi", x, m.weight),
     "`alpha`": lambda m, x: torch.addmm(m.weight[:, 0], x, m.weight.T, alpha=2),
     "not a bias vector": lambda m, x: torch.addmm(x[:, :16], x, m.weight.T),
     "only part": lambda m, x: F.linear(x[:, :8], m.weight[:, :8]),
@@ -83,10 +85,11 @@ LEFT_ALONE = {
     "neither one matrix": lambda m, x: x[:, :8] @ m.weight.view(4, 8, 16),
     "may write": written_first,
     "vmapped": lambda m, x: torch.vmap(lambda row: F.linear(row, m.weight))(x),
-    "op `cond`": lambda m, x: torch.cond(
-        x.sum() > 0, lambda x: F.linear(x, m.weight), lambda x: -F.linear(x, m.weight), (x,)
-    ),
-    "higher-order": lambda m, x: checkpoint(F.linear, x, m.weight, use_reentrant=False),
+    "`scan` carries or slices": lambda m, x: scan(
+        lambda h, w: (h + (h @ w.T).sum(), h.clone()), x, m.weight[None].detach()
+    )[0],
+    "made outside": lambda m, x: checkpoint(F.linear, x, m.weight[:8], use_reentrant=False),
+    "op `wrap`, whose body": lambda m, x: wrap(F.linear, x, m.weight),
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fp8_fx
 from tests.helpers import Layer, assert_matches, compiled, simulate
@@ -29,9 +30,23 @@ LINEARS = [
     "{a}({x}).add_({y})",
     "{a}({x}) + {b}({x})",
     "{a}({x}.reshape(-1, WIDTH)).view({x}.shape) + {y}",
+    "spelled('einsum', {x}, {a}.weight) + {v}",
+    "F.relu(spelled('heads', {x}, {a}.weight))",
+    "{y} + spelled('left', {x}, {a}.weight)",
+    "checkpoint(lambda h: F.gelu({a}(h)) + {y}, {x}, use_reentrant=False)",
 ]
+SPELLINGS = {
+    "einsum": lambda x, w: torch.einsum("...i,oi->...o", x, w),
+    "heads": lambda x, w: torch.einsum("btk,hdk->bthd", x, w.view(2, -1, WIDTH)).flatten(2),
+    "left": lambda x, w: (w @ x.mT).mT.contiguous(),
+}
 OTHERS = ["{x} * {x}", "{x} + {y}", "{x} * {y}", "{x} * {v}"]
 FUSIONS = {"bias", "relu", "gelu", "gate", "siblings", "residual", "rms_prenorm", "layer_prenorm"}
+
+
+def spelled(name, x, weight):
+    """The reference knows only `F.linear`."""
+    return SPELLINGS[name](x, weight) if torch.compiler.is_compiling() else F.linear(x, weight)
 
 
 class Program:
@@ -74,7 +89,13 @@ class Program:
         return value
 
     def model(self):
-        scope = {"torch": torch, "F": F, "WIDTH": WIDTH}
+        scope = {
+            "torch": torch,
+            "F": F,
+            "WIDTH": WIDTH,
+            "spelled": spelled,
+            "checkpoint": checkpoint,
+        }
         exec(self.source, scope)
         return Layer(scope["forward"], **self.parts)
 

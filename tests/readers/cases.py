@@ -154,8 +154,8 @@ def build(name):
 
 
 @torch.no_grad()
-def save(case, folder, nvfp4_dtype=torch.float32):
-    """`nvfp4_dtype` is what the reader decodes NVFP4 weights to."""
+def save(case, folder, decodes_to_bf16=lambda weight: False):
+    """`decodes_to_bf16` tells which weights the reader rounds so."""
     source = folder.with_name("source")
     _save_unquantized(build(case.model), folder if case.how == "plain" else source)
     model_class = getattr(transformers, MODELS[case.model][0])
@@ -179,9 +179,9 @@ def save(case, folder, nvfp4_dtype=torch.float32):
             if not weight.setting.weight_format.rotates:
                 weight.setting, weight.input_scale = weight.setting.weight_only(), None
     for name, weight in list(model.named_parameters()):
-        if isinstance(weight, FP8Weight) and weight.setting.weight_format.has_global_scale:
+        if isinstance(weight, FP8Weight) and decodes_to_bf16(weight):
             path, _, attribute = name.rpartition(".")
-            values = torch.nn.Parameter(weight.dequantize().to(nvfp4_dtype).float())
+            values = torch.nn.Parameter(weight.dequantize().bfloat16().float())
             setattr(model.get_submodule(path), attribute, values)
     hidden = model.base_model(TOKENS)[0]
     return Saved(model(TOKENS)[0], hidden, unquantized_output, sorted(scales), messages)

@@ -23,6 +23,11 @@ def run(model_class, folder):
     return model, model(TOKENS)[0]
 
 
+def decodes_to_bf16(weight):
+    format, is_oldest = weight.setting.weight_format, transformers.__version__.startswith("5.17")
+    return format.has_global_scale or (is_oldest and weight.ndim == 3 and format.code.is_float8)
+
+
 def input_scales(model):
     named = [(name, x.item()) for name, x in model.named_parameters() if x.numel() == 1]
     direct = [scale for name, scale in named if name.endswith("input_scale")]
@@ -32,7 +37,7 @@ def input_scales(model):
 @pytest.mark.quick_cases(SAMPLE)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_it_gets_our_numbers_or_refuses(case, tmp_path):
-    saved = cases.save(case, folder := tmp_path / "out", nvfp4_dtype=torch.bfloat16)
+    saved = cases.save(case, folder := tmp_path / "out", decodes_to_bf16)
     model_class = getattr(transformers, cases.MODELS[case.model][0])
     cases.assert_warned(case, saved, "transformers")
     if "transformers" in case.refused_by:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch._higher_order_ops.wrap import wrap
 from torch.utils.checkpoint import checkpoint
 
 import fp8_fx
@@ -261,7 +262,7 @@ def own_part(model):
 # The start of a remedy: a model that gets it, and how a user would follow it.
 REMEDIES = {
     "Write it as F.linear": (
-        with_weight(lambda m, x: torch.einsum("ti,oi->to", x, m.weight)),
+        with_weight(lambda m, x: torch.einsum("ti,oi->toi", x, m.weight)),
         becoming(linear),
     ),
     "Add it after the product": (
@@ -269,7 +270,7 @@ REMEDIES = {
         becoming(lambda m, x: x @ m.weight.T + x[:, :8]),
     ),
     "Call the layer outside": (
-        with_weight(lambda m, x: checkpoint(F.linear, x, m.weight, use_reentrant=False)),
+        with_weight(lambda m, x: wrap(F.linear, x, m.weight)),
         becoming(linear),
     ),
     "Update it outside": (

@@ -287,6 +287,8 @@ class _Planner:
     ) -> Setting | None:
         stored, first = reader.encoding, reader.parts[0]
         under_fsdp = is_under_fsdp(self.catalog.modules[place.path])
+        if under_fsdp and isinstance(local(tensor), FP8Weight):
+            raise ValueError(f"{name!r} is converted and under FSDP. Load before fully_shard.")
         fits = isinstance(local(tensor), FP8Weight) or is_convertible(tensor)
         if not self.catalog.is_linear(place) or under_fsdp or not fits:
             if first.is_quantized:
