@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import re
 import sys
 import time
@@ -14,7 +15,6 @@ import transformers
 from torch import Tensor, nn
 
 import fp8_fx
-from fp8_fx.accuracy.outputs import mean_kl
 from fp8_fx.formats.schemes import SCHEMES
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -59,7 +59,6 @@ class Bench:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         text = calibration_text.read_text() if calibration_text else " ".join(topics.values())
         self.test, self.calibration = self.inputs(test_text.read_text(), text)
-        self.exact = [self.output(self.model, row) for row in self.test]
         self.recipes: dict[Any, dict[str, Any]] = {}
 
     def inputs(self, test_text: str, calibration_text: str) -> tuple[list[Any], list[Any]]:
@@ -70,13 +69,8 @@ class Bench:
 
         return list(rows(test_text)[:8]), _spread(list(rows(calibration_text)), 16)
 
-    @torch.no_grad()
-    def output(self, model: nn.Module, row: Any) -> Tensor:
-        return model(row, use_cache=False).logits[0]
-
     def kl(self, model: nn.Module) -> float:
-        outputs = (self.output(model, row) for row in self.test)
-        return sum(map(mean_kl, self.exact, outputs)) / len(self.test)
+        return fp8_fx.compare(model, self.model, self.test).kl
 
     def figure(self, model: nn.Module) -> str:
         return f"{self.kl(model):.4f}"
@@ -110,13 +104,13 @@ class EmbeddingBench(Bench):
 
         return batches(test_text, 8), batches(calibration_text, 16)
 
-    @torch.no_grad()
-    def output(self, model: nn.Module, row: Any) -> Tensor:
-        return (model(**row).last_hidden_state * row["attention_mask"][..., None]).sum(1)
-
     def figure(self, model: nn.Module) -> str:
-        outputs = torch.cat([self.output(model, row) for row in self.test])
-        return f"{torch.cosine_similarity(torch.cat(self.exact), outputs).mean():.5f}"
+        pooled = (functools.partial(_embeddings, encoder) for encoder in (model, self.model))
+        return f"{fp8_fx.compare(*pooled, self.test).cosine:.5f}"
+
+
+def _embeddings(encoder: nn.Module, **inputs: Tensor) -> Tensor:
+    return (encoder(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
 
 
 def _spread(items: list[Any], count: int) -> list[Any]:

@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fp8_fx.api import configure, explain, quantize_, refresh, report, suggest_recipe
+from fp8_fx.accuracy.comparison import Comparison
+from fp8_fx.api import (
+    compare,
+    configure,
+    dequantize_,
+    explain,
+    quantize_,
+    refresh,
+    report,
+    suggest_recipe,
+)
 from fp8_fx.integrations.generation import compile_generate
 from fp8_fx.integrations.pretrained import from_pretrained
 from fp8_fx.integrations.storage import load, save
@@ -14,9 +24,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 # `FP8FxConfig` is public too. Here it would make `import *` need transformers.
 __all__ = [
+    "Comparison",
     "Report",
+    "compare",
     "compile_generate",
     "configure",
+    "dequantize_",
     "explain",
     "from_pretrained",
     "load",

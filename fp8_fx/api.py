@@ -1,33 +1,45 @@
 """The public functions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
-from fp8_fx.accuracy import explanation, suggestion
+from fp8_fx.accuracy import explanation, judging, suggestion
 from fp8_fx.accuracy.batches import Batch
 from fp8_fx.accuracy.calibration import calibrated
+from fp8_fx.accuracy.comparison import Comparison
 from fp8_fx.compat.dynamo import register_backend
-from fp8_fx.integrations.containers import denoisers, is_pipeline
+from fp8_fx.compat.sharding import local
 from fp8_fx.integrations.methods import adapt
+from fp8_fx.integrations.pipelines import is_pipeline, models_in, recorded_steps
+from fp8_fx.integrations.restoring import restore_model
+from fp8_fx.integrations.sentences import as_batches
 from fp8_fx.model import catalog
-from fp8_fx.model.recipe import RecipeLike
+from fp8_fx.model.recipe import Recipe, RecipeLike
 from fp8_fx.model.records import forget
 from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
+from fp8_fx.warning import warn
 from fp8_fx.weights.codes import guard
-from fp8_fx.weights.convert import WeightQuantizer, quantize_in_place, requantize, warn_of_leftovers
+from fp8_fx.weights.convert import (
+    WeightQuantizer,
+    plan_conversion,
+    quantize_in_place,
+    requantize,
+    warn_of_leftovers,
+)
+from fp8_fx.weights.tensor import FP8Weight
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")  # a module or a pipeline
 
 
 def configure(model: Model, recipe: RecipeLike = None) -> Model:
     """Attach a recipe to a model, so that any part that is compiled or loaded later follows it.
 
     Args:
-        model: The whole model, whose module names the recipe's keys match.
+        model: The whole model, whose module names the recipe's keys match; or a pipeline.
         recipe: A recipe dict or a scheme's name. None means `rowwise`.
 
     Returns:
@@ -44,9 +56,10 @@ def configure(model: Model, recipe: RecipeLike = None) -> Model:
         >>> [layer.scheme for layer in fp8_fx.report(fast).layers.values()]
         ['rowwise', None]
     """
-    catalog.attach(model, recipe)
-    guard(model)
-    forget(model)
+    for module in models_in(model):
+        catalog.attach(module, recipe)
+        guard(module)
+        forget(module)
     return model
 
 
@@ -59,13 +72,15 @@ def quantize_(
 ) -> Model:
     """Quantize the linears' weights in place, and free the originals.
 
-    The layers then run quantized whether or not the model is compiled.
+    The layers then run quantized whether or not the model is compiled. A layer that is converted
+    already changes only if a key of the recipe, or an explicit "*", asks for something else.
 
     Args:
         model: A module, or a diffusers pipeline, whose denoisers are converted.
         recipe: A recipe dict or a scheme's name. None follows `configure`, or else is `rowwise`.
         calibration: Batches of typical inputs, to which scales and biases are fitted. A batch is
-            a tensor, a tuple of arguments or a dict of keyword arguments.
+            a tensor, a tuple of arguments or a dict of keyword arguments. A diffusers pipeline
+            takes its own arguments, and a model of sentence-transformers takes sentences.
         method: "gptq" fits the codes too, and adds no bias to a layer that has none.
 
     Returns:
@@ -74,7 +89,7 @@ def quantize_(
     Raises:
         ValueError: The recipe does not fit the model, a weight is on the meta device, or `method`
             is unknown or has no `calibration`.
-        TypeError: A batch has another form, or a pipeline is given `calibration`.
+        TypeError: A batch has another form.
 
     Example:
         >>> layer = fp8_fx.quantize_(nn.Linear(64, 8), "int8", calibration=[torch.randn(32, 64)])
@@ -85,19 +100,46 @@ def quantize_(
         raise ValueError(f"method is 'gptq', or None for the default, not {method!r}.")
     if method is not None and calibration is None:
         raise ValueError("method='gptq' needs typical inputs. Pass calibration=batches.")
-    if not isinstance(model, nn.Module):
-        if calibration is not None:
-            raise TypeError("Calibration takes a pipeline's denoiser, and that module's inputs.")
-        for denoiser in denoisers(model):
-            quantize_(denoiser, recipe)
+    modules = models_in(model)
+    if calibration is None or isinstance(model, nn.Module):
+        for module in modules:
+            _quantize_module(module, recipe, calibration, method == "gptq")
         return model
-    if calibration is None:
+    for module in modules:  # A mistake must not wait for the pipeline to run.
+        Recipe(recipe).check(catalog.Catalog({"": module}).names)
+    with recorded_steps(model, calibration) as steps:
+        for module, inputs in zip(modules, steps, strict=True):
+            if not inputs:
+                warn(
+                    f"fp8_fx gives plain scales to a {type(module).__name__} that no call reached."
+                )
+            _quantize_module(module, recipe, inputs or None, method == "gptq")
+    return model
+
+
+def _quantize_module(
+    model: nn.Module, recipe: RecipeLike, batches: Iterable[object] | None, gptq: bool
+) -> None:
+    if batches is None:
         _convert(model, recipe, None)
     else:
-        with calibrated(model, recipe, calibration, gptq=method == "gptq") as quantizer:
+        with calibrated(model, recipe, as_batches(model, batches), gptq) as quantizer:
             _convert(model, recipe, quantizer)
-    warn_of_leftovers(catalog.Catalog({"": model}))
-    return model
+    layers = catalog.Catalog({"": model})
+    warn_of_leftovers(layers)
+    if recipe is None and hasattr(model, catalog.ATTACHED) and _selects_nothing(layers):
+        warn(
+            "fp8_fx.quantize_ converts nothing: the recipe that the model was configured or loaded "
+            "with leaves every layer alone. Pass a recipe, such as 'rowwise'."
+        )
+
+
+def _selects_nothing(layers: catalog.Catalog) -> bool:
+    weights = [weight for _, weight in layers.linears()]
+    return not any(
+        isinstance(local(weight), FP8Weight) or layers.decide(weight, layers.users(weight)).selected
+        for weight in weights
+    )
 
 
 def _convert(model: nn.Module, recipe: RecipeLike, quantizer: WeightQuantizer | None) -> None:
@@ -107,6 +149,60 @@ def _convert(model: nn.Module, recipe: RecipeLike, quantizer: WeightQuantizer | 
     with torch.inference_mode(False):  # Inference tensors could not be saved for backward.
         quantize_in_place(catalog.Catalog({"": model}), quantizer)
     adapt(model)
+
+
+def dequantize_(model: Model) -> Model:
+    """Give a converted model ordinary parameters again, and remove all that conversion added.
+
+    The weights keep their rounded values. Biases that calibration added go, and so does the recipe.
+
+    Args:
+        model: A module or a pipeline.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: A converted layer is offloaded, or under FSDP.
+
+    Example:
+        >>> layer = fp8_fx.dequantize_(fp8_fx.quantize_(nn.Linear(64, 8)))
+        >>> type(layer.weight).__name__, layer.weight.requires_grad
+        ('Parameter', True)
+    """
+    for module in models_in(model, every=True):
+        restore_model(module)
+    return model
+
+
+def compare(
+    model: Callable[..., Any], reference: Callable[..., Any] | None, batches: Iterable[object]
+) -> Comparison:
+    """Measure how far a model's outputs are from a reference's, whoever quantized it.
+
+    Both run in eval mode and without gradients, each on its own device, and neither changes.
+
+    Args:
+        model: A converted or compiled model, or any other.
+        reference: Usually the unquantized model. With None, the result is only a perplexity.
+        batches: Each is a tensor, a tuple of arguments or a dict of keyword arguments. Positions
+            that a dict's `attention_mask` marks as padding do not count.
+
+    Returns:
+        A `Comparison`. Print it, or end a notebook's cell with it.
+
+    Raises:
+        ValueError: There are no batches, or the outputs have no floats or differ in shape.
+        TypeError: A batch has another form.
+
+    Example:
+        >>> import copy
+        >>> reference = nn.Linear(64, 64)
+        >>> model = fp8_fx.quantize_(copy.deepcopy(reference))
+        >>> fp8_fx.compare(model, reference, [torch.randn(32, 64)]).cosine > 0.99
+        True
+    """
+    return judging.compare(model, reference, as_batches(model, batches))
 
 
 def refresh(model: nn.Module) -> None:
@@ -135,7 +231,7 @@ def report(compiled: object) -> Report:
     """What runs quantized, what does not, and why.
 
     Args:
-        compiled: A compiled or converted model, a compiled function, or a diffusers pipeline.
+        compiled: A compiled or converted model, a compiled function, or a pipeline.
             Call it first: the report goes by what has run.
 
     Returns:
@@ -152,7 +248,7 @@ def report(compiled: object) -> Report:
         ('bias', 'gelu')
     """
     if is_pipeline(compiled):
-        compiled, *others = denoisers(compiled)
+        compiled, *others = models_in(compiled)
         if others:
             raise TypeError("This pipeline has several denoisers. Pass one of them.")
     return gather(compiled)
@@ -171,6 +267,7 @@ def explain(model: nn.Module, recipe: RecipeLike = None) -> Callable[..., Report
 
     Raises:
         ValueError: From that function, if the recipe does not fit the model.
+        TypeError: `recipe` is no recipe, as when the inputs are given here.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8)), torch.randn(4, 64)
@@ -179,7 +276,21 @@ def explain(model: nn.Module, recipe: RecipeLike = None) -> Callable[..., Report
         >>> eight_bits > four_bits
         True
     """
+    if not (recipe is None or isinstance(recipe, str | Mapping)) or _holds_tensors(recipe):
+        raise TypeError("explain takes a recipe. Its result takes the inputs: explain(model)(x).")
+    weights = model.parameters() if isinstance(model, nn.Module) else ()
+    if any(isinstance(local(weight), FP8Weight) for weight in weights):
+        warn(
+            "fp8_fx.explain needs the original weights to measure an error, and this model is "
+            "converted. Use fp8_fx.compare(model, reference, batches)."
+        )
+        if recipe is None and not plan_conversion(catalog.Catalog({"": model})):
+            return lambda *args, **kwargs: gather(model)
     return lambda *args, **kwargs: explanation.explain(model, recipe, Batch(args, kwargs))
+
+
+def _holds_tensors(recipe: RecipeLike) -> bool:
+    return isinstance(recipe, Mapping) and any(map(torch.is_tensor, recipe.values()))
 
 
 def suggest_recipe(
@@ -213,6 +324,7 @@ def suggest_recipe(
         >>> list(recipe.values())
         ['rowwise', None]
     """
+    batches = as_batches(model, batches)
     if bits is None:
         return suggestion.spare_the_worst(model, batches, 3 if keep is None else keep)
     if keep is not None:

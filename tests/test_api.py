@@ -12,9 +12,11 @@ import fp8_fx
 from tests.helpers import ROOT
 
 NAMES = [*fp8_fx.__all__, "FP8FxConfig"]
+RESULTS = ["Report", "Comparison"]  # Users get these, and do not build them.
 PUBLIC = {name: getattr(fp8_fx, name) for name in NAMES} | {
-    f"Report.{name}": method
-    for name, method in inspect.getmembers(fp8_fx.Report, inspect.isfunction)
+    f"{result}.{name}": method
+    for result in RESULTS
+    for name, method in inspect.getmembers(getattr(fp8_fx, result), inspect.isfunction)
     if not name.startswith("_")
 }
 
@@ -42,7 +44,7 @@ def call_of(name):
     """Such as `quantize_(model, recipe=None, *, method=None)`."""
     parameters = inspect.signature(PUBLIC[name]).parameters.values()
     bare = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
-    return name if name == "Report" else f"{name}{inspect.Signature(bare)}"
+    return name if name in RESULTS else f"{name}{inspect.Signature(bare)}"
 
 
 def test_the_api_page_lists_each_name_with_its_arguments():

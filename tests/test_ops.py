@@ -44,7 +44,7 @@ def test_opcheck_of_launch_and_quantize():
 @pytest.mark.parametrize(
     "position, value, message",
     [
-        (0, torch.randn(3, 31), "codes must be"),
+        (0, torch.randn(3, 31), "has 31 features, and the layer takes 32"),
         (0, torch.randn(3, 32).double(), "unsupported dtype"),
         (1, [torch.randn(16, 32)], "codes must be"),
         (2, [torch.ones(1, 1)], "scales must be"),

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fp8_fx.accuracy.batches import Batch, read_batches
+from fp8_fx.accuracy.batches import Batch, Spool, read_batches
 from fp8_fx.accuracy.fitting import experts_have_whole_blocks, fit_weight, round_plainly
-from fp8_fx.accuracy.hessians import gather_hessians
+from fp8_fx.accuracy.hessians import gather_hessians, gather_in_passes
 from fp8_fx.accuracy.isolation import device_for, duplicate, replica_of
 from fp8_fx.accuracy.search import search_width
 from fp8_fx.accuracy.statistics import Inputs, observe
@@ -29,7 +29,7 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.recipe import RecipeLike
 from fp8_fx.warning import warn
-from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion
+from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion, restore_changed
 from fp8_fx.weights.packing import oriented, prepare
 from fp8_fx.weights.sharing import shared_scales, sharing_groups
 from fp8_fx.weights.tensor import FP8Weight
@@ -69,6 +69,7 @@ def calibrated(
 class _Calibration:
     def __init__(self, replica: nn.Module, folder: Path, gptq: bool) -> None:
         self.replica, self.folder, self.gptq = replica, folder, gptq
+        restore_changed(Catalog({"": replica}))
         self.catalog = Catalog({"": replica})
         self.settings = {
             place: setting for place, (setting, _) in plan_conversion(self.catalog).items()
@@ -84,13 +85,16 @@ class _Calibration:
     def run(self, given: Iterable[object]) -> tuple[dict[Place, Path], list[str]]:
         """The file of each calibrated weight, and the warnings to give."""
         kept = []
+        # Once tokens are sorted by expert, nothing tells which of them are padding.
+        has_experts = any(_is_routed(self.catalog, place) for place in self.settings)
 
         def batches() -> Iterator[Batch]:
-            for batch in read_batches(given, "Calibrating"):
-                batch = batch.without_cache(self.replica)
-                if self.gptq:  # A loader may reuse its tensors.
-                    kept.append(duplicate(batch))
-                yield batch
+            for whole in read_batches(given, "Calibrating"):
+                for batch in whole.without_padding() if has_experts else [whole]:
+                    batch = batch.without_cache(self.replica)
+                    if self.gptq and not isinstance(given, Spool):
+                        kept.append(duplicate(batch))  # A loader may reuse its tensors.
+                    yield batch
 
         widths = {
             place: 1 if self.gptq else search_width(setting.weight_format)
@@ -107,7 +111,9 @@ class _Calibration:
                 self._fit(place, seen[place], hessians)
                 progress.update()
 
-            if self.gptq:
+            if self.gptq and isinstance(given, Spool):
+                gather_in_passes(self.replica, given, seen, fit)
+            elif self.gptq:
                 gather_hessians(self.replica, kept, seen, fit)
             else:
                 for place in seen:
@@ -134,7 +140,7 @@ class _Calibration:
             if not experts_have_whole_blocks(shape, setting.weight_format, inputs):
                 skip(place, "have a block or a rotation across two experts, and get plain scales")
                 continue
-            if weight.ndim > 2 or inputs.experts > 1 or "experts" in place.layer.split("."):
+            if inputs.experts > 1 or _is_routed(self.catalog, place):
                 inputs.matrices = {
                     expert: moments
                     for expert, moments in inputs.matrices.items()
@@ -181,6 +187,10 @@ class _Calibration:
     def _note(self, what: str, place: Place) -> None:
         if repr(place.layer) not in (names := self.notes[f"fp8_fx {what}"]):
             names.append(repr(place.layer))
+
+
+def _is_routed(catalog: Catalog, place: Place) -> bool:
+    return catalog.tensor_at(place).ndim > 2 or "experts" in place.layer.split(".")
 
 
 @torch.no_grad()

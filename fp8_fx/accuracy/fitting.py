@@ -13,6 +13,12 @@ from fp8_fx.accuracy.statistics import Inputs
 from fp8_fx.formats.format import Format, Quantized
 from fp8_fx.weights.packing import allocate, quantize_weight, write
 
+# To make up for an error on a huge input, GPTQ can move other weights by far more than a rounding
+# would, which ruins inputs unlike those of calibration. It then starts again with more damping.
+_MOST_DRIFT = 3
+_CAUTIONS = [32**step for step in range(7)]
+_Range = tuple[slice, slice]  # rows and columns
+
 
 class _Share(NamedTuple):
     """A part of a matrix that has inputs of its own. Only DBRX's matrices have several."""
@@ -52,11 +58,11 @@ def fit_weight(
     whole = slice(0, weight.shape[-2]), slice(0, weight.shape[-1])
     width = search_width(format) if hessians is None else 1
 
-    def share(expert: int, rows: slice, columns: slice) -> _Share:
+    def share(expert: int, rows: slice, columns: slice, caution: float) -> _Share:
         moments, hessian = inputs.matrices.get(expert), (hessians or {}).get(expert)
         if moments is not None and hessian is not None:
             hessian = hessian.to(weight.device)
-            factor = factorize(hessian, moments.count, format)
+            factor = factorize(hessian, moments.count, format, caution)
             return _Share(rows, columns, factor.costs.view(-1, 1, 1), hessian, factor)
         if moments is not None and hessians is None:
             pieces = moments.local_hessians(inputs.through_bias, inputs.amax)
@@ -64,20 +70,27 @@ def fit_weight(
             pieces = torch.zeros((columns.stop - columns.start) // width, width, width)
         return _Share(rows, columns, pieces.to(weight.device))
 
+    def fit(values: Tensor, plain: Quantized, ranges: Mapping[int, _Range]) -> Quantized | None:
+        """None if plain rounding is better."""
+        for caution in _CAUTIONS:
+            shares = [share(expert, *own, caution) for expert, own in ranges.items()]
+            fitted = _search(values, plain, shares)
+            if not _feed_back(values, fitted, plain, shares):
+                return None
+            if hessians is None or _drift(values, fitted, plain) <= _MOST_DRIFT:
+                return fitted
+        return None
+
     for index in inputs.matrices if weight.ndim > 2 else [0]:
+        values, plain = weight, quantized
         if weight.ndim > 2:
-            values, plain, shares = weight[index], quantized.expert(index), [share(index, *whole)]
+            values, plain, ranges = weight[index], quantized.expert(index), {index: whole}
         else:
-            values, plain = weight, quantized
-            shares = [
-                share(expert, *ranges)
-                for expert, ranges in enumerate(_ranges(weight.shape, inputs))
-            ]
+            ranges = dict(enumerate(_ranges(weight.shape, inputs)))
         values = values.float().contiguous()
         # Otherwise plain rounding keeps the damage visible, and within its rows.
         if values.isfinite().all():
-            fitted = _search(values, plain, shares)
-            if _feed_back(values, fitted, plain, shares):
+            if fitted := fit(values, plain, ranges):
                 write(plain, fitted)
                 continue
             fell_back = True
@@ -92,7 +105,15 @@ def round_plainly(weight: Tensor, format: Format, shared_scale: Tensor | None) -
     return quantize_weight(weight, format, scale=scale)
 
 
-def _ranges(shape: Sequence[int], inputs: Inputs) -> Iterator[tuple[slice, slice]]:
+def _drift(values: Tensor, fitted: Quantized, plain: Quantized) -> float:
+    """The error of the fitted weights themselves, in units of plain rounding's."""
+    errors = [(x.dequantize() - values).norm(dtype=torch.float64) for x in (fitted, plain)]
+    # Weights that were rounded before may have no error at all.
+    least = values.norm(dtype=torch.float64) * 2**-8
+    return float((errors[0] / errors[1].maximum(least)).nan_to_num(0))
+
+
+def _ranges(shape: Sequence[int], inputs: Inputs) -> Iterator[_Range]:
     """The rows and columns of each expert: a range of the rows that the module stores."""
     N, K = shape
     size = (K if inputs.transposed else N) // inputs.experts

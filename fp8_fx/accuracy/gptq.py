@@ -29,14 +29,14 @@ class Factor(NamedTuple):
     costs: Tensor  # of a squared error in each input's weight, once the others have made up for it
 
 
-def factorize(hessian: Tensor, tokens: int, format: Format) -> Factor:
-    """`hessian` is XᵀX, summed over so many `tokens`."""
+def factorize(hessian: Tensor, tokens: int, format: Format, caution: float = 1) -> Factor:
+    """`hessian` is XᵀX, summed over so many `tokens`. `caution` multiplies the damping."""
     K = len(hessian)
     hessian = format.unrotated(format.unrotated(hessian).mT).mT
     order = _weakest_first(hessian.diagonal(), format.block_size if _rescales(format) else 1)
     hessian = hessian[order].gather(1, order.expand(K, K))
     diagonal = hessian.diagonal()
-    damping = (_DAMPING * diagonal[diagonal > 0].median()).nan_to_num().clamp(min=1e-30)
+    damping = (caution * _DAMPING * diagonal[diagonal > 0].median()).nan_to_num().clamp(min=1e-30)
     # The fewer the tokens for each input, the more of their correlations are chance.
     diagonal.mul_(1 + K / tokens).add_(damping)
     lower, _ = torch.linalg.cholesky_ex(hessian)  # The caller checks what comes of it.

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -23,6 +23,7 @@ from fp8_fx.compat.tensors import version
 from fp8_fx.model.catalog import Catalog, Place
 
 _BAND = 256  # rows of a Hessian that one product adds to
+_BYTES_IN_A_PASS = 4 * 2**30
 
 
 class _Siblings:
@@ -77,6 +78,52 @@ def _group_siblings(seen: Mapping[Place, Inputs]) -> dict[Place, _Siblings]:
     return found
 
 
+def _adding(
+    catalog: Catalog, pending: Mapping[Place, _Siblings], batch: Batch, enter: Enter
+) -> Callable[[Observation], Tensor]:
+    def note(product: Observation) -> Tensor:
+        siblings = pending.get(product.selected.users[0])
+        if siblings is not None and is_as_stored(catalog, product):
+            enter(siblings.block)
+            for expert, rows in tokens_of(product, batch).items():
+                if expert in siblings.inputs.matrices:
+                    siblings.add(expert, rows)
+            siblings.products_left -= 1
+        return product.exact
+
+    return note
+
+
+def gather_in_passes(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    seen: Mapping[Place, Inputs],
+    use: Callable[[Place, Mapping[int, Tensor]], None],
+) -> None:
+    """`gather_hessians` for batches that are too many to pause at once, such as denoising steps.
+
+    They run one after another, and again for each few gigabytes of Hessians.
+    """
+    catalog, waiting = Catalog({"": model}), list(_group_siblings(seen).items())
+    while waiting:
+        pending, size = {}, 0
+        while waiting and size < _BYTES_IN_A_PASS:
+            first, siblings = waiting.pop(0)
+            pending[first] = siblings
+            size += sum(4 * len(sums.mean) ** 2 for sums in siblings.inputs.matrices.values())
+        observer = Observer(catalog, offload=True)
+        for batch in batches:
+            with (
+                isolated(model),
+                observer.calling(_adding(catalog, pending, batch, lambda _: None)),
+            ):
+                batch.run(model)
+        for siblings in pending.values():
+            hessians = siblings.finish()
+            for place in siblings.places:
+                use(place, hessians)
+
+
 def gather_hessians(
     model: nn.Module,
     batches: Sequence[Batch],
@@ -93,17 +140,7 @@ def gather_hessians(
     constants = [buffer for buffer in model.buffers() if not version(buffer)]
 
     def run(replica: nn.Module, batch: Batch, enter: Enter) -> None:
-        def note(product: Observation) -> Tensor:
-            siblings = pending.get(product.selected.users[0])
-            if siblings is not None and is_as_stored(catalog, product):
-                enter(siblings.block)
-                for expert, rows in tokens_of(product, batch).items():
-                    if expert in siblings.inputs.matrices:
-                        siblings.add(expert, rows)
-                siblings.products_left -= 1
-            return product.exact
-
-        with Observer(catalog, offload=True).calling(note):
+        with Observer(catalog, offload=True).calling(_adding(catalog, pending, batch, enter)):
             batch.run(replica)
 
     def hand_on(first: Place) -> None:

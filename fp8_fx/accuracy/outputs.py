@@ -25,6 +25,10 @@ def main_output(result: object) -> Output | None:
     if isinstance(logits, Tensor):
         # A regression has one logit, and a segmentation has its classes ahead of the pixels.
         return Output(logits, 1 <= logits.ndim <= 3 and logits.shape[-1] > 1)
+    if isinstance(result, Mapping):  # sentence-transformers returns its inputs and each step too.
+        result = next(
+            (result[key] for key in ("sentence_embedding", "scores") if key in result), result
+        )
     found = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.is_floating_point()]
     return Output(min(found, key=lambda tensor: tensor.ndim == 0), False) if found else None
 

@@ -46,6 +46,10 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None) -> Option
     for key in options.keys() - _OURS:
         known = inductor.option_names()
         name = key.replace("-", "_")
+        if name == "scheme":
+            raise ValueError(
+                f"Unknown option 'scheme'. Write options={{'recipe': {options[key]!r}}}."
+            )
         if name not in known:
             raise ValueError(f"Unknown option {key!r}. {nearest(key, [*_OURS, *known])}")
         settings[name] = options[key]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _LICENSES = "LICENSE*"
+PIPELINE = "model_index.json"
 _CODE = "*.py"
 _MODULES = "modules.json"  # of a SentenceTransformer
 # What tokenizers and processors read from any folder.
@@ -66,7 +67,8 @@ def fetch(
         shards = (f"{tag}-[0-9]*[0-9]", f"-[0-9]*[0-9]{tag}")
         wanted += [f"{stem}{shard}.safetensors" for stem in stems for shard in shards]
         wanted += [*files.main_names(variant), *_COMPANIONS, _LICENSES]
-    patterns = ["model_index.json", *(Path(subfolder, file).as_posix() for file in wanted)]
+        wanted += ["scheduler_config.json", "adapter/*"]
+    patterns = [PIPELINE, *(Path(subfolder, file).as_posix() for file in wanted)]
     try:
         root = huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options)
     except HFValidationError:

@@ -1,8 +1,7 @@
 """What a model, a checkpoint and a config each call a tensor, its layer and its scales."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -93,14 +92,3 @@ def fused_heights(catalog: Catalog, place: Place, entry: Entry, packing: int) ->
     if not shares or outputs % sum(shares):
         return []
     return [outputs // sum(shares) * share for share in shares]
-
-
-def listed(names: Iterable[str]) -> str:
-    """All the names, with those that differ only in a layer's or an expert's number as one."""
-    alike = defaultdict(list)
-    for name in dict.fromkeys(names):
-        alike[re.sub(r"\b\d+\b", "*", name)].append(name)
-    return ", ".join(
-        repr(group[0]) + (f" and {len(group) - 1} more like it" if group[1:] else "")
-        for group in alike.values()
-    )

@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Sequence
 from types import ModuleType
 
-from fp8_fx.cli import check, quantize
+from fp8_fx.cli import check, evaluate, quantize
 
 _COMMANDS: dict[str, tuple[ModuleType, str]] = {
     "check": (check, "is each scheme right and fast on this machine?"),
+    "eval": (evaluate, "is a quantized language model good enough?"),
     "quantize": (quantize, "turn a hub name or a folder into a quantized folder"),
 }
 

@@ -2,29 +2,27 @@
 
 import argparse
 import functools
-import sys
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from fp8_fx.api import quantize_
-from fp8_fx.checkpoint import files, hub, names
+from fp8_fx.checkpoint import files, hub
 from fp8_fx.checkpoint.load import loading
 from fp8_fx.checkpoint.save import replacing, saving, streaming, writing
+from fp8_fx.cli import texts
+from fp8_fx.cli.lines import as_lines
 from fp8_fx.formats.schemes import SCHEMES, Setting
 from fp8_fx.integrations.pretrained import planned
-from fp8_fx.model.catalog import Catalog, Place
+from fp8_fx.model.catalog import Catalog, Place, listed
 from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.model.recipe import Recipe
 from fp8_fx.warning import warn
 
-_WINDOW, _MAX_WINDOWS = 512, 128  # tokens in a batch, and batches
-_MAX_CHARACTERS = 2**21  # more than those tokens take in any language
+_MAX_WINDOWS = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,19 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(_line(message), file=sys.stderr)  # type: ignore[assignment, misc]
-        try:
-            print(_quantize(arguments))
-        except (ValueError, OSError, ImportError, MemoryError, SafetensorError) as error:
-            sys.exit(_line(str(error) or type(error).__name__))
-        except KeyboardInterrupt:
-            print(_line("interrupted"), file=sys.stderr)
-            sys.exit(130)
-
-
-def _line(message: object) -> str:
-    return "fp8-fx: " + " ".join(str(message).split())
+    with as_lines():
+        print(_quantize(arguments))
 
 
 def _quantize(arguments: argparse.Namespace) -> str:
@@ -62,7 +49,7 @@ def _quantize(arguments: argparse.Namespace) -> str:
         raise ValueError(f"OUT must be a folder, and {out} is a file.")
     _check_apart(Path(arguments.source, arguments.subfolder or "").expanduser(), out)
     recipe = _recipe(arguments)
-    text = _text(arguments.calibration) if arguments.calibration else None
+    text = texts.read_text(arguments.calibration) if arguments.calibration else None
     options = {"revision": arguments.revision, "subfolder": arguments.subfolder}
     first_recipe = recipe if text is None else {"*": None}
     with planned(arguments.source, first_recipe, False, False, None, options) as plan:
@@ -71,7 +58,7 @@ def _quantize(arguments: argparse.Namespace) -> str:
         model = plan.catalog.modules[""]
         before = sum(part.entry.empty().nbytes for step in plan.steps for part in step.reader.parts)
         if carried := streaming.carried(plan):
-            warn(f"fp8_fx copies these, which the model does not use: {names.listed(carried)}.")
+            warn(f"fp8_fx copies these, which the model does not use: {listed(carried)}.")
         if text is None:
             streaming.convert(plan, out, limit, carried)
             settings = {place: step.setting for step in plan.steps for place in step.places}
@@ -115,33 +102,13 @@ def _recipe(arguments: argparse.Namespace) -> dict[str, Any] | None:
     return recipe
 
 
-def _text(file: Path) -> str:
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            text = stream.read(_MAX_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text: {error}. Save it as UTF-8.") from None
-    if "\0" in text or not text.strip():
-        raise ValueError(f"{file} is empty, or is not UTF-8 text.")
-    return text.strip()
-
-
 def _batches(model: Any, text: str) -> list[dict[str, torch.Tensor]]:
-    source = hub.source_of(model) if is_pretrained(model) else None
-    if source is None or model.main_input_name != "input_ids":
+    if not is_pretrained(model) or model.main_input_name != "input_ids":
         raise ValueError(
             f"A {type(model).__name__} takes no text. Calibrate it with fp8_fx.quantize_."
         )
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    # Without its files, a tokenizer still loads, and knows nothing but its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise ValueError(f"{source} has no tokenizer, which --calibration needs.")
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    window = min(_WINDOW, tokenizer.model_max_length, max(positions or 0, 0) or _WINDOW)
-    windows = torch.tensor([tokenizer(text, verbose=False).input_ids]).split(window, dim=1)
     keys = ["input_ids", *(["decoder_input_ids"] if model.config.is_encoder_decoder else [])]
+    windows = texts.windows(model, texts.tokenizer_of(model), text)
     return [dict.fromkeys(keys, tokens) for tokens in windows[:_MAX_WINDOWS]]
 
 
@@ -159,7 +126,7 @@ def _summary(
     lines = []
     for scheme, count in weights.most_common():
         share = f"{count / weights.total():.1%} of the matrices' weights"
-        which = f" ({names.listed(left)})" if scheme == "unquantized" else ""
+        which = f" ({listed(left)})" if scheme == "unquantized" else ""
         lines.append(f"{scheme}: {_counted(layers[scheme], 'layer')}, {share}{which}")
     shards = [file for file in replacing.weight_files(out) if file.suffix == ".safetensors"]
     after = sum(shard.stat().st_size for shard in shards)

@@ -85,6 +85,24 @@ def diffusers_fp32_patterns(model: Any) -> list[str]:
     return [rf"(^|\.){re.escape(name)}(\.|$)" for name in model._keep_in_fp32_modules or ()]
 
 
+def modules_kept_in_fp32(model: Any) -> list[str]:
+    """Parts of names. Only transformers has the second list."""
+    strict = getattr(model, "_keep_in_fp32_modules_strict", None)
+    return [*(model._keep_in_fp32_modules or ()), *(strict or ())]
+
+
+def forget_quantizer(model: Any) -> None:
+    """Remove what either host notes on a model that it loads with a quantization config."""
+    vars(model).pop("hf_quantizer", None)
+    vars(model).pop("quantization_method", None)
+    vars(model).pop("is_quantized", None)
+    if isinstance(model.config, dict):  # diffusers freezes it.
+        kept = {key: value for key, value in model.config.items() if key != "quantization_config"}
+        model._internal_dict = type(model.config)(kept)
+    else:
+        vars(model.config).pop("quantization_config", None)
+
+
 def unsplittable_classes(model: Any) -> list[str]:
     """The names of the classes whose modules must each lie on one device."""
     return list(model._no_split_modules or ())

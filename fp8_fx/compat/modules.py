@@ -1,6 +1,6 @@
 """How `nn.Module` moves its parameters, and keeps its hooks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -42,3 +42,15 @@ def apply_without_swapping(
 def has_load_hook(module: nn.Module, function: Callable[..., None]) -> bool:
     hooks = module._load_state_dict_pre_hooks.values()
     return any(getattr(wrapper, "hook", None) is function for wrapper in hooks)
+
+
+def remove_load_hooks(module: nn.Module, functions: Collection[Callable[..., None]]) -> None:
+    hooks = module._load_state_dict_pre_hooks
+    for key, wrapper in list(hooks.items()):
+        if getattr(wrapper, "hook", None) in functions:
+            del hooks[key]
+
+
+def nothing_missing() -> Any:
+    """What `load_state_dict` returns when every key has matched."""
+    return nn.modules.module._IncompatibleKeys([], [])

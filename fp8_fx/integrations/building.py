@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8_fx.checkpoint import files, names
+from fp8_fx.checkpoint import files, hub, names
 from fp8_fx.checkpoint.save.configs import QUANTIZATION_KEYS
 from fp8_fx.compat import hosts
 from fp8_fx.formats.format import FLOATS
@@ -41,7 +41,7 @@ _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 def check_folder(folder: Path) -> None:
     if not (folder / files.CONFIG).exists():
         hint = "fp8_fx.load needs none."
-        if (folder / "model_index.json").exists():
+        if (folder / hub.PIPELINE).exists():
             hint = "It is a pipeline: name its denoiser as the subfolder, such as 'transformer'."
         raise FileNotFoundError(f"{folder} has no {files.CONFIG}. {hint}")
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 
 from fp8_fx.checkpoint.save import saving
 from fp8_fx.compat import hosts
+from fp8_fx.compat.dynamo import plain_name
+from fp8_fx.compat.modules import has_load_hook, nothing_missing
 from fp8_fx.compat.sharding import local
+from fp8_fx.integrations import resuming, sentences
+from fp8_fx.integrations.restoring import restore_model
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.defaults import is_diffusers, is_pretrained
 from fp8_fx.warning import warn
-from fp8_fx.weights.codes import guard
-from fp8_fx.weights.convert import add_bias, install
+from fp8_fx.weights.codes import guard, is_scale_name
+from fp8_fx.weights.convert import add_bias, adopt_converted, install
 from fp8_fx.weights.layers import override
 from fp8_fx.weights.packing import allocate, write
 from fp8_fx.weights.tensor import FP8Weight
@@ -36,6 +41,7 @@ _FUSIONS = {
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
+_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # of training with frozen linears
 
 
 def adapt(model: nn.Module) -> None:
@@ -44,9 +50,15 @@ def adapt(model: nn.Module) -> None:
         is_model = is_pretrained(module) or is_diffusers(module)
         if is_model or module is model:
             guard(module)
+        if module is model and not has_load_hook(model, adopt_converted):
+            model.register_load_state_dict_pre_hook(adopt_converted)
         methods: list[Callable[..., Any]] = [fuse_projections]
         if is_model:
-            methods = [save_pretrained, get_memory_footprint, get_compiled_call]
+            methods = [save_pretrained, get_memory_footprint, get_compiled_call, dequantize]
+        elif sentences.backbone_of(module):
+            methods = [save]
+        if is_pretrained(module):
+            methods += [train, load_state_dict]
         for method in methods:
             if hasattr(type(module), method.__name__) and _is_converted(module):
                 override(module, method)
@@ -72,9 +84,19 @@ def save_pretrained(
             options["max_shard_size"] = max_shard_size
         type(model).save_pretrained(model, save_directory, is_main_process, **options)
         return
+    if _is_own_state(model, options.get("state_dict")):
+        del options["state_dict"]
     _check_save_options(options)
     if is_main_process:
         saving.save(model, Path(save_directory).expanduser(), max_shard_size)
+
+
+def _is_own_state(model: nn.Module, state: Mapping[str, Tensor] | None) -> bool:
+    """`Trainer` passes it for a model that it has compiled or wrapped."""
+    if not state:
+        return False
+    given = {plain_name(name): tensor.data_ptr() for name, tensor in state.items()}
+    return given == {plain_name(name): x.data_ptr() for name, x in model.state_dict().items()}
 
 
 def _check_save_options(options: Mapping[str, object]) -> None:
@@ -87,6 +109,43 @@ def _check_save_options(options: Mapping[str, object]) -> None:
                 f"fp8_fx saves a converted model as safetensors in the compressed-tensors format, "
                 f"and cannot follow the option {name!r}."
             )
+
+
+def save(model: Any, path: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+    """sentence-transformers' `save`, which its `save_pretrained` calls."""
+    if path is not None:
+        sentences.save(model, Path(path).expanduser(), None, *args, **options)
+
+
+def dequantize(model: Any, dtype: torch.dtype | None = None) -> nn.Module:
+    restore_model(model)
+    return model if dtype is None else model.to(dtype)
+
+
+def load_state_dict(model: Any, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """It also takes the tensors of the model's own checkpoint, as `Trainer` passes them."""
+    if not any(map(is_scale_name, state_dict.keys() - model.state_dict().keys())):
+        return type(model).load_state_dict(model, state_dict, *args, **kwargs)
+    resuming.load_own_tensors(model, state_dict)
+    return nothing_missing()
+
+
+def train(model: Any, mode: bool = True) -> nn.Module:
+    # `Trainer` calls this for each step, and a backbone gets the call from the model around it.
+    if mode and model not in _warned and _trains_around_its_linears(model):
+        _warned.update(filter(is_pretrained, model.modules()))
+        warn(
+            "fp8_fx: the linears of a converted model are frozen, so training changes only its "
+            "other parameters, such as embeddings, norms and the head. Add a LoRA adapter, or call "
+            "fp8_fx.dequantize_(model) first."
+        )
+    return type(model).train(model, mode)
+
+
+def _trains_around_its_linears(model: nn.Module) -> bool:
+    if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
+        return False
+    return any(parameter.requires_grad for parameter in model.parameters()) and _is_converted(model)
 
 
 def get_memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:

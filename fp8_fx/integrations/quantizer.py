@@ -1,12 +1,12 @@
 """Quantize while transformers loads. Importing this imports transformers, and registers with it."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -17,19 +17,18 @@ from fp8_fx.checkpoint.producers import read_config
 from fp8_fx.checkpoint.quant_config import OURS
 from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.integrations.methods import adapt
+from fp8_fx.integrations.arrivals import converted, finish_loading
 from fp8_fx.integrations.placement import refuse_disk
-from fp8_fx.model.catalog import Catalog, attach, is_transposed, join
+from fp8_fx.model.catalog import attach, join
 from fp8_fx.model.recipe import Recipe, RecipeLike, as_entries
-from fp8_fx.weights.convert import assign, plan_conversion, quantize_in_place, warn_of_leftovers
-from fp8_fx.weights.packing import quantize_weight, tensor_scale
+from fp8_fx.weights.convert import plan_conversion
+from fp8_fx.weights.packing import tensor_scale
 from fp8_fx.weights.sharing import sharing_groups
-from fp8_fx.weights.tensor import FP8Weight
 
 
 @register_quantization_config(OURS)
 class FP8FxConfig(QuantizationConfigMixin):
-    """The `quantization_config` with which transformers' own `from_pretrained` quantizes.
+    """The `quantization_config` for `from_pretrained` of transformers or of diffusers.
 
     Args:
         recipe: A recipe dict or a scheme's name. None means `rowwise`.
@@ -49,8 +48,33 @@ class FP8FxConfig(QuantizationConfigMixin):
 
     def __init__(self, recipe: RecipeLike = None, quant_method: str = OURS) -> None:
         Recipe(recipe)  # A mistake shows before any download.
-        self.quant_method: Any = quant_method
+        self.quant_method = quant_method
         self.recipe = None if recipe is None else copy.deepcopy(dict(as_entries(recipe)))
+
+    @property  # type: ignore[override]
+    def quant_method(self) -> Any:
+        """diffusers reads this just before it looks for the quantizer, and may be imported late."""
+        _register_with_diffusers()
+        return _MethodName(vars(self)["quant_method"])
+
+    @quant_method.setter
+    def quant_method(self, name: str) -> None:
+        vars(self)["quant_method"] = str(name)
+
+
+class _MethodName(str):
+    """diffusers takes it for a member of its enum."""
+
+    @property
+    def value(self) -> str:
+        return str(self)
+
+
+def _register_with_diffusers() -> None:
+    if "diffusers" in sys.modules:
+        from fp8_fx.integrations.diffusers_quantizer import register
+
+        register(FP8FxConfig)
 
 
 @register_quantizer(OURS)
@@ -58,6 +82,7 @@ class _Quantizer(HfQuantizer):
     requires_calibration = False
     is_compileable = True
     is_trainable = True  # Gradients pass through to adapters.
+    is_qat_trainable = True  # Without an adapter, the model itself warns that they are frozen.
     quantization_config: Any
 
     def is_serializable(self) -> bool:
@@ -101,16 +126,7 @@ class _Quantizer(HfQuantizer):
         return _Quantize(self.settings, self.siblings)
 
     def _process_model_after_weight_loading(self, model: nn.Module, **kwargs: Any) -> nn.Module:
-        for name in self.settings:
-            path, _, attribute = name.rpartition(".")
-            weight = model.get_parameter(name)
-            if isinstance(weight, FP8Weight):
-                weight.requires_grad_(False)
-                assign(model.get_submodule(path), attribute, weight)
-        with torch.inference_mode(False):
-            quantize_in_place(Catalog({"": model}))  # What is tied, sharded or newly initialized.
-        warn_of_leftovers(Catalog({"": model}))
-        adapt(model)
+        finish_loading(model, self.settings)
         return model
 
 
@@ -127,12 +143,12 @@ class _Quantize(ConversionOps):
         self.settings, self.siblings = settings, siblings
 
     def convert(self, input_dict: Any, **context: Any) -> dict[str, Any]:  # type: ignore[override]
-        converted = {}
+        made = {}
         for key, values in input_dict.items():
             name = key if len(input_dict) > 1 else context["full_layer_name"]
             value = values[0] if isinstance(values, list) else values
-            converted[name] = self._weight(context["model"], name, value)
-        return converted
+            made[name] = self._weight(context["model"], name, value)
+        return made
 
     def _weight(self, model: nn.Module, name: str, value: Tensor) -> Tensor:
         if name not in self.settings:
@@ -141,7 +157,7 @@ class _Quantize(ConversionOps):
         if value.shape != (shape := model.get_parameter(name).shape):
             raise ValueError(f"{name!r} is {list(shape)} in the model, not {list(value.shape)}.")
         if name not in self.siblings:
-            return self._quantized(model, name, value, None)
+            return converted(model, name, value, self.settings[name])
         # Their shared scale needs all their values, so the earlier ones wait in the model.
         earlier = {other: model.get_parameter(other) for other in self.siblings[name]}
         del earlier[name]
@@ -149,19 +165,11 @@ class _Quantize(ConversionOps):
             return value
         scale = tensor_scale([value, *earlier.values()], self.settings[name].weight_format)
         for other, values in earlier.items():
-            weight = self._quantized(model, other, values, scale)
+            weight = converted(model, other, values, self.settings[other], scale)
             vars(weight).update(vars(values))  # transformers marks what it has loaded.
             path, _, attribute = other.rpartition(".")
             setattr(model.get_submodule(path), attribute, weight)
-        return self._quantized(model, name, value, scale)
+        return converted(model, name, value, self.settings[name], scale)
 
-    def _quantized(
-        self, model: nn.Module, name: str, value: Tensor, scale: Tensor | None
-    ) -> nn.Parameter:
-        path, _, attribute = name.rpartition(".")
-        setting = self.settings[name]
-        transposed = is_transposed(model.get_submodule(path), attribute)
-        with torch.inference_mode(False):
-            matrix = value.mT if transposed else value
-            quantized = quantize_weight(matrix, setting.weight_format, scale=scale)
-            return nn.Parameter(FP8Weight(quantized, setting, transposed, value.dtype), False)
+
+_register_with_diffusers()  # for `quant_backend`, which makes the config itself

@@ -9,10 +9,12 @@ from torch import nn
 from fp8_fx.checkpoint.load import loading
 from fp8_fx.checkpoint.save import saving
 from fp8_fx.compat.dynamo import uncompiled
-from fp8_fx.integrations import containers
+from fp8_fx.integrations import adapters, sentences
 from fp8_fx.integrations.methods import adapt
+from fp8_fx.warning import warn
 
 Model = TypeVar("Model", bound=nn.Module)
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def save(
@@ -23,7 +25,8 @@ def save(
     A failure while writing leaves an earlier checkpoint at `path` as it was.
 
     Args:
-        model: Usually a converted one. A transformers model takes its config and tokenizer along.
+        model: Usually a converted one. A transformers model takes its config and tokenizer along,
+            and a PEFT model its adapter.
         path: A folder, or a file that ends in `.safetensors`.
         max_shard_size: In bytes, or a text such as "5GB". None writes one file.
 
@@ -35,9 +38,19 @@ def save(
         >>> fp8_fx.save(fp8_fx.quantize_(nn.Linear(64, 8)), "layer.safetensors")
     """
     module, path = _module(model), Path(path).expanduser()
-    if path.suffix != ".safetensors" and (backbone := containers.sentence_backbone(module)):
-        containers.save_sentence(module, backbone, path, max_shard_size)
+    is_folder = path.suffix != ".safetensors"
+    if path.suffix in _PICKLES and not path.is_dir():
+        warn(f"fp8_fx.save makes {path} a folder. For one file, end its name in .safetensors.")
+    if is_folder and sentences.backbone_of(module):
+        sentences.save(module, path, max_shard_size, create_model_card=False)
+    elif is_folder and adapters.is_adapted(module) and adapters.can_save(module):
+        adapters.save(module, path, max_shard_size)
     else:
+        if is_folder and adapters.is_adapted(module):
+            warn(
+                "fp8_fx saves this PEFT model under PEFT's names, which only fp8_fx.load reads, "
+                "into an equal model. For other readers, convert its base and keep one adapter."
+            )
         saving.save(module, path, max_shard_size)
 
 
@@ -65,9 +78,13 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         FP8Weight(nvfp4, [8, 64], torch.float32, cpu)
     """
     module, path = _module(model), Path(path).expanduser()
-    if path.is_dir() and (backbone := containers.sentence_backbone(module)):
-        containers.load_sentence(module, backbone, path)
+    if path.is_dir() and (backbone := sentences.backbone_of(module)):
+        sentences.load(module, backbone, path)
+    elif path.is_dir() and adapters.is_adapted(module) and adapters.has_adapter(path):
+        adapters.load(module, path)
     else:
+        if path.is_dir() and adapters.has_adapter(path):
+            warn(f"fp8_fx.load leaves out the adapter in {path}. fp8_fx.from_pretrained adds it.")
         loading.load(module, path)
     adapt(module)
     return model

@@ -4,7 +4,7 @@ import copy
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -13,13 +13,16 @@ from fp8_fx.compat.dynamo import plain_name
 from fp8_fx.compat.hosts import is_offloaded
 from fp8_fx.compat.sharding import is_under_fsdp
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.defaults import exemption, is_task_head
+from fp8_fx.model.defaults import Defaults, Exemption
 from fp8_fx.model.recipe import Recipe, RecipeLike, as_entries
 from fp8_fx.model.records import Reason
+from fp8_fx.warning import warn
 
 # `configure` sets this on each module to (recipe dict, full name): plain data, which survives
 # copying and pickling.
 ATTACHED = "_fp8_fx_recipe"
+# And this on each linear that a default spares: a block that is compiled alone cannot tell.
+EXEMPT = "_fp8_fx_exemption"
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # Parameters with such names are looked up or added, though they have the shape of a matrix.
 _NOT_MULTIPLIED = re.compile(r"bias|embed|pos|token|table|latent|query$|^A_log$|^D$")
@@ -50,6 +53,17 @@ class Decision(NamedTuple):
 
 def join(*names: str) -> str:
     return ".".join(filter(None, names))
+
+
+def listed(names: Iterable[str]) -> str:
+    """All the names, with those that differ only in a layer's or an expert's number as one."""
+    alike = defaultdict(list)
+    for name in dict.fromkeys(names):
+        alike[re.sub(r"\b\d+\b", "*", name)].append(name)
+    return ", ".join(
+        repr(group[0]) + (f" and {len(group) - 1} more like it" if group[1:] else "")
+        for group in alike.values()
+    )
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -107,7 +121,7 @@ class Catalog:
                 self.places[id(matrix)].append(Place(layer, path, attribute))
         self.recipe = recipe
         self._attached: dict[int, Recipe] = {}
-        self._backbones: dict[str, bool] = {}
+        self.defaults = Defaults(self.modules)
         self._checked: set[tuple[str, ...]] = set()  # the keys of recipes that fit the names
 
     @functools.cached_property
@@ -121,6 +135,7 @@ class Catalog:
             return self
         if tuple(recipe.settings) not in self._checked:
             recipe.check(self.names | set(more_names))
+            self.warn_of_idle_keys(recipe, more_names)
             self._checked.add(tuple(recipe.settings))
         catalog = copy.copy(self)
         catalog.recipe = recipe
@@ -178,13 +193,10 @@ class Catalog:
     def _decide(self, place: Place, tied: bool) -> Decision:
         recipe, name = self._recipe_for(place.layer)
         rule = recipe.rule(name)
-        is_head = tied or is_task_head(self.modules, place.layer, self._backbones)
-        exempt = exemption(self.modules, place.layer, name, is_head)
-        if exempt and rule.setting:
-            why, outermost = exempt
-            rule = recipe.rule(name, outermost)
+        if rule.setting and (exempt := self._exemption(place, name, tied)):
+            rule = recipe.rule(name, name.rsplit(".", exempt.parents)[0])
             if rule.key == "*":
-                return Decision(None, None, Reason(why, _SELECT_IT), False)
+                return Decision(None, None, Reason(exempt.why, _SELECT_IT), False)
         if rule.setting is None:
             why = f"the recipe key {rule.key!r} leaves it alone"
             return Decision(rule.key, None, Reason(why, "Give that key a scheme."), False)
@@ -195,6 +207,30 @@ class Catalog:
             why = "FSDP gathers this weight anew for each call"
             return Decision(rule.key, None, Reason(why, "Call quantize_ before fully_shard."))
         return Decision(*rule)
+
+    def _exemption(self, place: Place, name: str, tied: bool) -> Exemption | None:
+        noted = getattr(self.modules.get(place.layer), EXEMPT, None)
+        return self.defaults.exemption(place.layer, name, tied) or (noted and Exemption(*noted))
+
+    def warn_of_idle_keys(self, recipe: Recipe, more_layers: Collection[str] = ()) -> None:
+        """A key may name a module, such as an embedding, that has nothing to quantize."""
+        keys = [key for key, setting in recipe.settings.items() if setting]
+        if not keys:
+            return
+        layers = [*more_layers, *(place.layer for place, _ in self.matrices())]
+        covering = {
+            layer.rsplit(".", count)[0] for layer in layers for count in range(layer.count(".") + 1)
+        }
+        covering.add("")
+        for key in keys:
+            if key not in covering and not any(recipe.matches(key, name) for name in covering):
+                warn(f"fp8_fx quantizes only linears, and the recipe key {key!r} names none.")
+
+    def is_requested(self, place: Place, decision: Decision) -> bool:
+        """Whether the user's recipe says this of a layer, and does not merely leave it implied."""
+        if decision.key == "*":
+            return self._recipe_for(place.layer)[0].has_default
+        return decision.key is not None
 
     def _recipe_for(self, layer: str) -> tuple[Recipe, str]:
         """The recipe that governs a layer, and the layer's name in that recipe's terms."""
@@ -214,7 +250,11 @@ class Catalog:
 def attach(model: nn.Module, recipe: RecipeLike) -> Catalog:
     catalog = Catalog({"": model})
     Recipe(recipe).check(catalog.names)
+    catalog.warn_of_idle_keys(Recipe(recipe))
     entries = copy.deepcopy(dict(as_entries(recipe)))
     for name, module in reversed(catalog.modules.items()):  # A shared module keeps its first name.
         setattr(module, ATTACHED, (entries, name))
+        vars(module).pop(EXEMPT, None)
+        if is_linear(module) and (exempt := catalog.defaults.exemption(name, name, False)):
+            setattr(module, EXEMPT, tuple(exempt))
     return catalog

@@ -42,6 +42,7 @@ class Recipe:
         self.settings = {
             key: parse_setting(key, value) for key, value in as_entries(recipe).items()
         }
+        self.has_default = "*" in self.settings
         self.default = self.settings.pop("*", Setting())
         patterns = {key: _pattern(key) for key in self.settings}
         self.patterns = {key: pattern for key, pattern in patterns.items() if pattern}

@@ -68,6 +68,11 @@ def _stack_shape(problem: Problem, operands: Operands) -> tuple[int, ...]:
 def _check_weights(problem: Problem, operands: Operands) -> None:
     K, Ns, format = problem.K, problem.Ns, problem.format
     require(K and all(Ns), "weights must not be empty")
+    for codes in operands.codes:
+        if (width := codes.shape[-1] * format.code.packing) != K:
+            raise ValueError(
+                f"fp8_fx.linear: the input has {K} features, and the layer takes {width}"
+            )
     require(not problem.gated or Ns == (Ns[0], Ns[0]), "a gate needs two equal weights")
     require(not format.misfit(K), f"this scheme needs {format.misfit(K)}")
     has_block_scales = operands.block_scales or operands.x_block_scales is not None

@@ -15,7 +15,7 @@ _MOST_GRAPHS = 6
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -24,7 +24,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals |= {"table": table, "charts": chart, "draw": draw}
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def as_html(
@@ -37,7 +37,7 @@ def as_html(
     step: str | None,
 ) -> str:
     changed = [(number, graph) for number, graph in enumerate(graphs, 1) if notes_in(graph.after)]
-    return _template().render(
+    return template("report.html").render(
         layers=layers,
         comparisons={
             number: compare(graph, module, step) for number, graph in changed[:_MOST_GRAPHS]

@@ -27,6 +27,10 @@ def are_codes(source: object) -> bool:
     return bool(source.to(torch.bfloat16).abs().amax() >= _LEAST_PEAK_OF_CODES)
 
 
+def is_scale_name(key: str) -> bool:
+    return _QUANTIZED_NAME.fullmatch(key.rpartition(".")[2]) is not None
+
+
 def codes_error(what: str) -> ValueError:
     return ValueError(
         f"{what} is part of a quantized weight, whose codes would be taken for its values. Load a "
@@ -43,7 +47,7 @@ def refuse_codes(module: nn.Module, state: Mapping[str, object], prefix: str, *_
         if not key.startswith(prefix):
             continue
         attribute = key.rpartition(".")[2]
-        is_scale = attribute not in own_attributes and _QUANTIZED_NAME.fullmatch(attribute)
+        is_scale = attribute not in own_attributes and is_scale_name(key)
         target = targets.get(key.removeprefix(prefix))
         if is_scale or (_holds_values(target) and are_codes(source)):
             raise codes_error(f"{key!r} in this state dict")

@@ -1,22 +1,23 @@
 """Act on all the weights of a model."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from fp8_fx.compat.modules import has_load_hook
 from fp8_fx.compat.sharding import local, sharded_like
 from fp8_fx.formats.format import FLOATS, Quantized
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import Catalog, Place, is_transposed, own_matrices
+from fp8_fx.model.catalog import Catalog, Place, is_transposed, join, listed, own_matrices
 from fp8_fx.model.records import Reason
 from fp8_fx.warning import warn
 from fp8_fx.weights.codes import refuse_codes
 from fp8_fx.weights.copies import fits, fp8_copies
 from fp8_fx.weights.layers import NVFP4Linear, override_layer
 from fp8_fx.weights.packing import misfit, oriented, quantize_weight
-from fp8_fx.weights.sharing import shared_scales
+from fp8_fx.weights.sharing import shared_scales, values_of
 from fp8_fx.weights.tensor import FP8Weight
 
 ADDED_BIAS = "_fp8_fx_added_bias"
@@ -26,6 +27,7 @@ _CONVOLUTIONS = (
 )
 # Quantizes a module's [outputs, inputs] matrix, or its stack of them.
 WeightQuantizer = Callable[[Place, nn.Module, Tensor, Setting], Quantized]
+_Plan = Mapping[Place, tuple[Setting | None, list[Place]]]
 
 
 def is_convertible(weight: Tensor) -> bool:
@@ -65,21 +67,52 @@ def plan_conversion(catalog: Catalog) -> dict[Place, tuple[Setting, list[Place]]
     return planned
 
 
+def plan_changes(catalog: Catalog) -> dict[Place, tuple[Setting | None, list[Place]]]:
+    """The converted weights of which the recipe asks something else, as in `plan_conversion`."""
+    planned = {}
+    for place, weight in catalog.linears():
+        held, users = local(weight), catalog.users(weight)
+        if not isinstance(held, FP8Weight):
+            continue
+        decision = catalog.decide(weight, users)
+        if decision.setting == held.setting or not catalog.is_requested(place, decision):
+            continue
+        reason = decision.reason if decision.selected else None
+        if decision.setting:
+            reason = misfit(decision.setting, held.quantized.shape[-1])
+        if reason:
+            warn(f"fp8_fx keeps {place.layer!r} in {held.setting.scheme}: {reason.why}.")
+        else:
+            planned[users[0]] = decision.setting, users
+    return planned
+
+
 def warn_of_leftovers(catalog: Catalog) -> None:
     """After a conversion. What the recipe or a default leaves alone is no surprise."""
     converted, left = 0, Counter[str]()
+    unexpected: dict[str, list[str]] = defaultdict(list)  # layers, by the reason
+    idle_keys: dict[str | None, str] = {}
+    busy_keys: set[str | None] = {"*"}
     distinct = {id(weight): (place, weight) for place, weight in catalog.matrices()}
     for place, weight in distinct.values():
         decision = catalog.decide(weight, catalog.users(weight))
         if isinstance(local(weight), FP8Weight):
             converted += weight.numel()
+            busy_keys.add(decision.key)
         elif decision.selected:
             reason = obstacle(catalog, place, decision.setting) if decision.setting else None
             reason = reason or decision.reason
             assert reason is not None
             left[reason.why] += weight.numel()
-            if decision.setting and catalog.is_linear(place) and is_convertible(weight):
-                warn(f"fp8_fx leaves {place.layer!r} alone: {reason.why}.")
+            if catalog.is_linear(place) and is_convertible(weight):
+                unexpected[reason.why].append(place.layer)
+                busy_keys.add(decision.key)
+            else:
+                idle_keys[decision.key] = reason.why
+    for why, layers in unexpected.items():
+        warn(f"fp8_fx leaves {listed(layers)} alone: {why}.")
+    for key in idle_keys.keys() - busy_keys:
+        warn(f"fp8_fx converts nothing for the recipe key {key!r}: {idle_keys[key]}.")
     if left.total() > converted:
         warn(
             f"fp8_fx.quantize_ left {left.total() / (left.total() + converted):.0%} of the "
@@ -90,22 +123,94 @@ def warn_of_leftovers(catalog: Catalog) -> None:
 
 def quantize_in_place(catalog: Catalog, quantizer: WeightQuantizer | None = None) -> None:
     # Only names are listed: a list of the weights would keep every original alive.
-    planned = plan_conversion(catalog)
+    planned = {**plan_conversion(catalog), **plan_changes(catalog)}
     for place in planned:
         if catalog.tensor_at(place).is_meta:
             raise ValueError(f"{place.layer!r} is on the meta device. Load its weights first.")
-    settings = {place: setting for place, (setting, _) in planned.items()}
-    scales = {} if quantizer else shared_scales(catalog, settings)
+    kept = {} if quantizer else _with_codes_kept(catalog, planned)
+    rounded = {
+        place: setting for place, (setting, _) in planned.items() if setting and place not in kept
+    }
+    _warn_of_changes(catalog, planned, rounded)
+    scales = {} if quantizer else shared_scales(catalog, rounded)
     for first, (setting, users) in planned.items():
-        module = catalog.modules[first.path]
-        weight = local(getattr(module, first.attribute))
+        module, dtype = catalog.modules[first.path], catalog.tensor_at(first).dtype
+        if setting is None:
+            restore(catalog, users)
+            continue
+        if first in kept:
+            install(catalog, users, kept.pop(first), setting, dtype)
+            continue
+        weight = values_of(catalog.tensor_at(first))
         weight = weight.mT if is_transposed(module, first.attribute) else weight
         quantized = (
             quantizer(first, module, weight, setting)
             if quantizer
             else quantize_weight(weight, setting.weight_format, scale=scales.get(first))
         )
-        install(catalog, users, quantized, setting, weight.dtype)
+        install(catalog, users, quantized, setting, dtype)
+
+
+def _with_codes_kept(catalog: Catalog, planned: _Plan) -> dict[Place, Quantized]:
+    """The converted weights whose codes suit their new settings as they are."""
+    kept = {}
+    for place, (setting, _) in planned.items():
+        held = local(catalog.tensor_at(place))
+        if not (setting and isinstance(held, FP8Weight)):
+            continue
+        old, format = held.quantized, setting.weight_format
+        if format.can_hold(old.format) and (old.format.per_tensor or not format.per_tensor):
+            input_scale = old.input_scale if setting.scheme == held.setting.scheme else None
+            kept[place] = old._replace(format=format, input_scale=input_scale)
+    return kept
+
+
+def _warn_of_changes(catalog: Catalog, planned: _Plan, rounded: Collection[Place]) -> None:
+    converted = [
+        place for place in planned if isinstance(local(catalog.tensor_at(place)), FP8Weight)
+    ]
+    if again := [place.layer for place in converted if place in rounded]:
+        warn(
+            f"fp8_fx rounds these a second time, so their errors add up: {listed(again)}. "
+            "For less error, quantize the original weights."
+        )
+    if restored := [place.layer for place in converted if planned[place][0] is None]:
+        warn(f"fp8_fx dequantizes these, which keep their rounded values: {listed(restored)}.")
+
+
+def restore_changed(catalog: Catalog) -> None:
+    """Give ordinary parameters to the layers that `quantize_` would convert again."""
+    for _, users in plan_changes(catalog).values():
+        restore(catalog, users)
+
+
+def restore(catalog: Catalog, users: Sequence[Place], requires_grad: bool = False) -> None:
+    """The reverse of `install`."""
+    old = catalog.tensor_at(users[0])
+    weight = nn.Parameter(sharded_like(old, values_of(old)), requires_grad)
+    for place in users:
+        module = catalog.modules[place.path]
+        setattr(module, place.attribute, weight)
+        if type(module) is NVFP4Linear:
+            module.__class__ = nn.Linear  # type: ignore[assignment]
+
+
+def adopt_converted(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A hook of `load_state_dict`. Pickles name this function.
+
+    A state from a release with other defaults may have a converted weight for a layer that today's
+    spare. It becomes converted here too, or it would lose its static scale and its added bias.
+    """
+    catalog = Catalog({"": model})
+    for place, weight in list(catalog.linears()):
+        stored = state.get(prefix + join(place.path, place.attribute))
+        is_offered = isinstance(stored, FP8Weight) and stored.shape == weight.shape
+        if is_offered and is_convertible(weight) and catalog.holds(weight):
+            users = catalog.users(weight)
+            if catalog.decide(weight, users).key is None:
+                assert isinstance(stored, FP8Weight)
+                quantized = stored.to(weight.device, copy=True).quantized  # type: ignore[attr-defined]
+                install(catalog, users, quantized, stored.setting, weight.dtype)
 
 
 def install(
@@ -128,7 +233,7 @@ def install(
 
 def assign(holder: nn.Module, attribute: str, weight: nn.Parameter) -> None:
     """Give a module a converted weight, and what it needs to load, move and print as converted."""
-    if "extra_repr" not in vars(holder):
+    if not has_load_hook(holder, convert_assigned):
         holder.register_load_state_dict_pre_hook(convert_assigned)
     override_layer(holder)
     setattr(holder, attribute, weight)

@@ -11,6 +11,13 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.siblings import fused_groups
 from fp8_fx.weights.packing import tensor_scale
+from fp8_fx.weights.tensor import FP8Weight
+
+
+def values_of(weight: Tensor) -> Tensor:
+    """This rank's part, dequantized if it is converted."""
+    held = local(weight)
+    return held.dequantize() if isinstance(held, FP8Weight) else held
 
 
 def sharing_groups(catalog: Catalog, settings: Mapping[Place, Setting]) -> list[list[Place]]:
@@ -27,9 +34,9 @@ def sharing_groups(catalog: Catalog, settings: Mapping[Place, Setting]) -> list[
 
 
 def shared_scales(catalog: Catalog, settings: Mapping[Place, Setting]) -> dict[Place, Tensor]:
-    """The scale of each weight that shares one. The model must still have their values."""
+    """The scale of each weight that shares one."""
     scales: dict[Place, Tensor] = {}
     for group in sharing_groups(catalog, settings):
-        matrices = [local(catalog.tensor_at(place)) for place in group]
+        matrices = (values_of(catalog.tensor_at(place)) for place in group)
         scales |= dict.fromkeys(group, tensor_scale(matrices, settings[group[0]].weight_format))
     return scales

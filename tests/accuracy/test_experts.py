@@ -1,5 +1,7 @@
 """Each expert is calibrated from the tokens that reach it, however the model multiplies."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ import fp8_fx
 from fp8_fx.accuracy import calibration
 from fp8_fx.weights.tensor import FP8Weight
 from tests.accuracy.helpers import assert_same_state, correlated, quantized, weight_error
+from tests.checkpoint.helpers import bits
 from tests.helpers import Layer
 from tests.models import tiny
 
@@ -151,3 +154,15 @@ def test_experts_are_ranked(name):
     model = BUILDS[name]()
     recipe = fp8_fx.suggest_recipe(model, [torch.randint(1, 100, (2, 16))], bits=6)
     assert {"nvfp4", "rowwise"} <= set(list(recipe.values())[1:])
+
+
+@pytest.mark.filterwarnings("ignore:fp8_fx")
+@pytest.mark.parametrize("method", [None, "gptq"])
+def test_the_pad_token_changes_nothing(method):
+    model, tokens = tiny.mixtral(), torch.randint(1, 100, (6, 48))
+    mask = (torch.arange(48) < torch.tensor([48, 40, 9, 30, 48, 0])[:, None]).long()
+    found = []
+    for pad in (0, 7):
+        batch = {"input_ids": tokens.where(mask > 0, pad), "attention_mask": mask}
+        found.append(bits(fp8_fx.quantize_(copy.deepcopy(model), "nvfp4", [batch], method=method)))
+    assert found[0] == found[1] != bits(fp8_fx.quantize_(model, "nvfp4"))

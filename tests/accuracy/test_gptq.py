@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -175,3 +177,17 @@ def test_the_work_is_done_on_the_gpu_and_the_model_stays_where_it_is(device, mon
     ours, plain = quantized(model, None, [x], "gptq").weight, quantized(model).weight
     assert found[0].is_cuda and ours.device == model.weight.device
     assert weight_error(ours, model.weight, x) < 0.25 * weight_error(plain, model.weight, x)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "rowwise"])
+def test_huge_constant_inputs_do_not_ruin_the_other_weights(scheme):
+    layer, x, later = nn.Linear(256, 64, bias=False), torch.randn(512, 256), torch.randn(64, 256)
+    x[:, :2], x[:, 8:40] = 30_000, 0
+    plain = fp8_fx.quantize_(copy.deepcopy(layer), scheme)
+    fitted = fp8_fx.quantize_(copy.deepcopy(layer), scheme, [x], method="gptq")
+    errors = [(model(later) - layer(later)).norm() for model in (plain, fitted)]
+    assert errors[1] < 3 * errors[0]
+    on_its_own = [
+        (x @ (model.weight.dequantize() - layer.weight).T).norm() for model in (plain, fitted)
+    ]
+    assert on_its_own[1] < on_its_own[0]

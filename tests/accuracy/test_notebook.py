@@ -23,8 +23,10 @@ def test_the_notebook_runs_and_its_tuning_helps():
     pages = [each.get("data", {}).get("text/html", "") for each in outputs]
     whole, narrowed = (page for page in pages if "fp8-fx" in page)
     assert whole.count("<circle") == 24 and "gelu_tanh" in narrowed
-    plain, tuned = map(float, re.findall(r"\d\.\d+", outputs[-1].text))
-    assert 0 < tuned < plain
+    printed = "".join(each.get("text", "") for each in outputs)
+    plain, tuned = map(float, re.search(r"(\d\.\d+) plain, (\d\.\d+) tuned", printed).groups())
+    assert 0 < tuned < plain and any("KL of a row" in page for page in pages)
+    assert "the loaded and the tuned model: 0.0\n" in printed
 
 
 @pytest.mark.pretrained
@@ -32,5 +34,7 @@ def test_the_notebook_runs_and_its_tuning_helps():
 def test_the_notebook_draws_an_error_that_falls_with_size():
     outputs = run_notebook(lambda cells, code: [*cells, code("print(*errors)")])
     assert any("image/png" in each.get("data", {}) for each in outputs)
-    errors = [float(each) for each in outputs[-1].text.split()]
+    errors = [
+        float(each) for each in [x for x in outputs if x.get("name") == "stdout"][-1].text.split()
+    ]
     assert errors[0] > errors[2] > errors[4] > 0

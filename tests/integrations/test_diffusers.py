@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import accelerate
 import diffusers
@@ -36,7 +37,7 @@ def picture(made):
 
 def test_a_model_round_trips_with_its_config(tmp_path):
     model, inputs = tiny.flux(), tiny.flux_inputs()
-    expected = simulate(model, **inputs).sample
+    expected = simulate(model, spared=tiny.flux_ends(model), **inputs).sample
     model.save_pretrained(tmp_path / "source" / "transformer", max_shard_size="300KB")
     loaded = fp8_fx.from_pretrained(tmp_path / "source", subfolder="transformer")
     assert bits(loaded) == bits(fp8_fx.quantize_(model))
@@ -73,8 +74,7 @@ def test_a_pipeline_has_its_denoiser_converted_and_saved(tmp_path):
     absent = dict.fromkeys(["text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"])
     again = diffusers.FluxPipeline.from_pretrained(tmp_path, transformer=denoiser, **absent)
     assert torch.equal(picture(again.to(DEVICE)), picture(made.to(DEVICE)))
-    with pytest.raises(FileNotFoundError, match="name its denoiser"):
-        fp8_fx.from_pretrained(tmp_path)
+    assert torch.equal(picture(fp8_fx.from_pretrained(tmp_path, device=DEVICE)), picture(made))
     with pytest.raises(TypeError, match="neither a module nor a pipeline"):
         fp8_fx.quantize_("a name")
 
@@ -113,7 +113,7 @@ def test_offloading_changes_no_number_and_dequantizes_no_weight(kind, scheme, mo
     for _ in range(2):
         assert torch.equal(picture(made), expected)
     assert settings(made.transformer) == converted
-    assert schemes_in(made.transformer) == {scheme, "rowwise"}  # the default, outside the blocks
+    assert schemes_in(made.transformer) == {scheme}
 
 
 def test_a_move_keeps_a_weight_as_codes_and_scales():
@@ -172,5 +172,54 @@ def test_layerwise_casting_leaves_converted_weights_as_they_are():
     for name, parameter in model.named_parameters():
         if name not in settings(model):  # Biases are cast.
             original.get_parameter(name).data = parameter.float()
+    expected = simulate(original, spared=tiny.flux_ends(original), **inputs).sample
     for _ in range(2):
-        assert_matches(model(**inputs).sample.detach(), simulate(original, **inputs).sample)
+        assert_matches(model(**inputs).sample.detach(), expected)
+
+
+def test_the_config_in_a_models_own_loader(tmp_path):
+    (model := tiny.flux()).save_pretrained(tmp_path)
+    config = fp8_fx.FP8FxConfig({"*": "int8", "proj_out": "rowwise"})
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=config)
+    assert bits(loaded) == bits(fp8_fx.quantize_(model, config.recipe))
+    loaded.save_pretrained(tmp_path / "out")
+    assert bits(fp8_fx.from_pretrained(tmp_path / "out")) == bits(model)
+    loaded.dequantize().save_pretrained(tmp_path / "plain")
+    assert bits(type(model).from_pretrained(tmp_path / "plain")) == bits(fp8_fx.dequantize_(model))
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_config_in_a_pipelines_own_loader(by_name, tmp_path):
+    (made := pipeline()).save_pretrained(tmp_path)
+    options = {"quant_mapping": {"transformer": fp8_fx.FP8FxConfig("int8")}}
+    if by_name:
+        options = {
+            "quant_backend": "fp8_fx", "quant_kwargs": {"recipe": "int8"},
+            "components_to_quantize": "transformer",
+        }  # fmt: skip
+    config = diffusers.PipelineQuantizationConfig(**options)
+    absent = dict.fromkeys(["text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"])
+    loaded = diffusers.FluxPipeline.from_pretrained(tmp_path, quantization_config=config, **absent)
+    assert bits(loaded.transformer) == bits(fp8_fx.quantize_(made, "int8").transformer)
+    assert bits(fp8_fx.from_pretrained(tmp_path, "int8").transformer) == bits(made.transformer)
+
+
+@pytest.mark.parametrize("method", [None, "gptq"])
+def test_calibration_sees_every_denoising_step(method, monkeypatch):
+    monkeypatch.setattr("fp8_fx.accuracy.hessians._BYTES_IN_A_PASS", 200_000)
+    made, steps = fp8_fx.configure(pipeline(), "nvfp4"), []
+    denoiser = copy.deepcopy(made.transformer)
+    call = {
+        "prompt_embeds": torch.randn(2, 16, 32), "pooled_prompt_embeds": torch.randn(2, 32),
+        "height": 8, "width": 8, "num_inference_steps": 3, "generator": torch.Generator(),
+    }  # fmt: skip
+    with made.transformer.register_forward_pre_hook(
+        lambda _, args, kwargs: steps.append(kwargs), with_kwargs=True
+    ):
+        made(**copy.deepcopy(call))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fp8_fx keeps plain rounding")
+        fp8_fx.quantize_(made, calibration=[call], method=method)
+        fp8_fx.quantize_(denoiser, calibration=steps, method=method)
+    assert len(steps) == 3 and bits(made.transformer) == bits(denoiser)
+    assert denoiser.transformer_blocks[0].attn.to_q.weight.input_scale is not None

@@ -49,7 +49,7 @@ def source(tmp_path):
 def test_the_config_quantizes_each_weight_as_it_loads(build, recipe, tmp_path, monkeypatch):
     model = build()
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr("fp8_fx.integrations.quantizer.quantize_in_place", lambda _: None)
+    monkeypatch.setattr("fp8_fx.integrations.arrivals.quantize_in_place", lambda _: None)
     loaded = with_config(tmp_path, recipe)
     assert settings(loaded) and bits(loaded) == bits(fp8_fx.quantize_(model, recipe))
     assert torch.equal(logits(loaded), logits(model))
@@ -74,7 +74,7 @@ def test_save_pretrained_writes_what_save_writes(load, source, tmp_path):
     )
     assert bits(fp8_fx.from_pretrained(tmp_path / "theirs")) == bits(model)
     with pytest.raises(ValueError, match="leave out state_dict"):
-        model.save_pretrained(tmp_path, state_dict=model.state_dict())
+        model.save_pretrained(tmp_path, state_dict=tiny.qwen2().state_dict())
 
 
 def test_generate_with_a_static_cache_compiles_with_our_backend(source):
@@ -216,27 +216,13 @@ def test_a_subclass_can_call_the_method_that_it_overrides():
     assert fp8_fx.quantize_(Doubled(config)).get_compiled_call(None)[1] == "fp8_fx"
 
 
-@pytest.mark.parametrize("route", ["resume", "best"])
-def test_trainer_does_not_take_codes_for_values(route, tmp_path):
-    model, rows = fp8_fx.quantize_(tiny.llama()), tiny.tokens()
-    data = [{"input_ids": row, "labels": row} for row in rows]
-    arguments = transformers.TrainingArguments(
-        tmp_path, max_steps=1, save_steps=1, eval_strategy="steps", eval_steps=1, use_cpu=True,
-        load_best_model_at_end=route == "best", report_to=[], disable_tqdm=True,
-    )  # fmt: skip
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
-    if route == "resume":
-        trainer.train()
-    with pytest.raises(ValueError, match=r"fp8_fx\.load"):
-        trainer.train(resume_from_checkpoint=route == "resume")
-    assert bits(fp8_fx.from_pretrained(tmp_path / "checkpoint-1")) == bits(model)
-
-
 def test_experts_that_are_saved_one_by_one_are_not_skipped_in_silence(tmp_path):
-    model = fp8_fx.quantize_(tiny.mixtral(), {"*": None, "*.experts": "rowwise"})
-    fp8_fx.save(model, tmp_path)
-    with pytest.raises(ValueError, match=r"fp8_fx\.load"):
-        model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    recipe = {"*": None, "*.experts": "rowwise"}
+    saved, model = (fp8_fx.quantize_(tiny.mixtral(), recipe) for _ in range(2))
+    fp8_fx.save(saved, tmp_path)
+    assert bits(model) != bits(saved)
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert bits(model) == bits(saved)
 
 
 @pytest.mark.quick_cases(r"llama4")

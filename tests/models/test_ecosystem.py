@@ -59,7 +59,7 @@ def test_lora_is_followed_through_attach_merge_unmerge_and_swap(tmp_path, mapped
 @torch.no_grad()
 def test_lora_on_nvfp4():
     base, x = tiny.llama().model.layers[0].self_attn, torch.randn(3, 64)
-    converted = fp8_fx.quantize_(copy.deepcopy(base), {"*": "nvfp4"})
+    converted = fp8_fx.quantize_(copy.deepcopy(base), {"*": None, "q_proj": "nvfp4"})
     layer = peft.inject_adapter_in_model(lora(), converted).q_proj
     adapted = layer.lora_B.default(layer.lora_A.default(x)) * layer.scaling["default"]
     expected = simulate(base.q_proj, x, scheme="nvfp4") + adapted

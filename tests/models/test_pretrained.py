@@ -95,7 +95,7 @@ OTHERS = {
     "google-bert/bert-base-uncased": (73, text_inputs),
     "google/vit-base-patch16-224": (73, lambda: {"pixel_values": torch.randn(1, 3, 224, 224)}),
     "google-t5/t5-small": (
-        96,
+        84,  # It keeps its `wo` layers in fp32.
         lambda: text_inputs() | {"decoder_input_ids": torch.tensor([[0, 5]])},
     ),
     "openai/whisper-tiny": (

@@ -136,6 +136,11 @@ def tokens():
     return torch.randint(1, 100, (2, 5))
 
 
+def flux_ends(model):
+    """The weights outside Flux's blocks, which stay unquantized by default."""
+    return [weight for name, weight in model.named_parameters() if "_blocks." not in name]
+
+
 def heads(model):
     return [model.lm_head.weight] if hasattr(model, "lm_head") else []
 

@@ -52,7 +52,7 @@ OPS = {
     "cond": (lambda f, x: torch.cond(x.abs().sum() > 0, f, lambda x: -x, (x,)), lambda f, x: f(x)),
     "else": (lambda f, x: torch.cond(x.abs().sum() < 0, torch.neg, f, (x,)), lambda f, x: f(x)),
     "while": (twice, lambda f, x: f(f(x))),
-    "scan": (lambda f, x: scan(functools.partial(step, f), torch.zeros_like(x[0]), x)[1], looped),
+    "scan": (lambda f, x: scan(functools.partial(step, f), x[0] * 0, x)[1], looped),
     "map": (map_rows, lambda f, x: f(x)),
     "nested": (
         lambda f, x: recomputed(lambda x: torch.cond(x.abs().sum() > 0, f, torch.neg, (x,)), x),

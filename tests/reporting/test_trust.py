@@ -69,7 +69,7 @@ def test_a_shared_weight_counts_once():
 
 
 def test_a_converted_weight_that_is_only_dequantized_is_not_in_fp8():
-    model = fp8_fx.quantize_(Layer(lambda m, x: m.fc.weight @ x.T, fc=nn.Linear(16, 8)))
+    model = fp8_fx.quantize_(Layer(lambda m, x: torch.mv(m.fc.weight, x[0]), fc=nn.Linear(16, 8)))
     model(X)
     assert share(model) == 0 and "dequantized" in fp8_fx.report(model).layers["fc"].reason
 
@@ -149,10 +149,11 @@ def test_an_encoder_that_generate_skips_counts_against_and_its_remedy_works():
     model.compile(backend="fp8_fx")
     model.generate(tiny.tokens(), max_new_tokens=1)
     name = "encoder.block.0.layer.0.SelfAttention.q"
-    assert share(model) == 3072 / (2048 + 3072 + 1600)
+    kept = 512  # T5 lists `wo`, of the encoder and of the decoder, in _keep_in_fp32_modules.
+    assert share(model) == (3072 - kept) / (2048 + 3072 + 1600)
     assert "quantize_" in fp8_fx.report(model).layers[name].remedy
     fp8_fx.quantize_(model).generate(tiny.tokens(), max_new_tokens=1)
-    assert fp8_fx.report(model).layers[name].kernel and share(model) == 5120 / 6720
+    assert fp8_fx.report(model).layers[name].kernel and share(model) == (5120 - 2 * kept) / 6720
 
 
 @torch.no_grad()

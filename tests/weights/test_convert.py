@@ -298,5 +298,5 @@ def test_a_plain_eager_call_takes_the_short_way_to_the_same_result(monkeypatch, 
         monkeypatch.setattr(ops, "linear", None)
         assert_matches(layer(x), expected)
         monkeypatch.undo()
-        with pytest.raises(ValueError, match="codes must be"):
+        with pytest.raises(ValueError, match="has 16 features, and the layer takes 32"):
             layer(x[..., :16].contiguous())

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fp8_fx.checkpoint import config_id, names
+from fp8_fx.checkpoint import config_id
 from fp8_fx.checkpoint.files import Entry, open_checkpoint
 from fp8_fx.checkpoint.load import single_file
 from fp8_fx.checkpoint.load.filler import DeviceOf, Filler
@@ -16,7 +16,7 @@ from fp8_fx.checkpoint.load.settings import SettingChooser
 from fp8_fx.checkpoint.producers import read_config
 from fp8_fx.checkpoint.quant_config import OURS, QuantConfig
 from fp8_fx.compat.sharding import meshes_of
-from fp8_fx.model.catalog import Catalog
+from fp8_fx.model.catalog import Catalog, listed
 from fp8_fx.model.records import forget
 from fp8_fx.warning import warn
 
@@ -52,13 +52,13 @@ def plan(
     if fault := _first_fault_of_any_rank(model, None):
         raise ValueError(f"On another rank: {fault}")
     for note, which in planned.notes.items():
-        warn(f"fp8_fx {note}: {names.listed(which)}.")
+        warn(f"fp8_fx {note}: {listed(which)}.")
     return planned
 
 
 def warn_of_unused(planned: LoadPlan) -> None:
     if unused := planned.extras.entries:
-        warn(f"fp8_fx does not use these tensors of the checkpoint: {names.listed(unused)}.")
+        warn(f"fp8_fx does not use these tensors of the checkpoint: {listed(unused)}.")
 
 
 def run(planned: LoadPlan, device_of: DeviceOf | None = None) -> None:

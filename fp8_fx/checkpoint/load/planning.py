@@ -25,7 +25,7 @@ from fp8_fx.checkpoint.sources import Source, find_sources
 from fp8_fx.compat.hosts import has_accelerate_hook
 from fp8_fx.compat.sharding import is_sharded, is_under_fsdp, local, local_indices
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed, join
+from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed, join, listed
 from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.weights.convert import ADDED_BIAS, is_convertible
 from fp8_fx.weights.packing import misfit, tensor_scale
@@ -89,7 +89,7 @@ def plan_load(
         sharers[id(catalog.tensor_at(place))][name] = place
     missing = [name for shared in sharers.values() for name in planner.plan_tensor(shared)]
     if missing:
-        raise ValueError(f"The checkpoint lacks {names.listed(missing)}.")
+        raise ValueError(f"The checkpoint lacks {listed(missing)}.")
     for name, place in absent_biases.items():
         if name in sources:
             planner.plan_new_bias(name, place)

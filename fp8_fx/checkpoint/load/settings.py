@@ -10,7 +10,7 @@ from fp8_fx.weights.tensor import FP8Weight
 
 # On a loaded model: (the recipe that describes it, the user's recipe, `weight_only`).
 # The next load must not mistake the first for the user's wish.
-_REQUEST = "_fp8_fx_request"
+REQUEST = "_fp8_fx_request"
 
 
 class SettingChooser:
@@ -18,7 +18,7 @@ class SettingChooser:
         self.catalog, self.is_quantized, self.weight_only = catalog, is_quantized, weight_only
         attributes = vars(catalog.modules[""])
         self.recipe, self.prefix = attributes.get(ATTACHED, ({}, ""))
-        attached_by_load, requested, was_weight_only = attributes.get(_REQUEST, (None, {}, False))
+        attached_by_load, requested, was_weight_only = attributes.get(REQUEST, (None, {}, False))
         if attached_by_load is self.recipe:
             self.recipe, self.weight_only = requested, was_weight_only
             if is_quantized:
@@ -57,4 +57,4 @@ class SettingChooser:
         attach(model, entries)
         # The names in an enclosing model's recipe mean nothing in this one's terms.
         request = {} if self.prefix else self.recipe
-        setattr(model, _REQUEST, (vars(model)[ATTACHED][0], request, self.weight_only))
+        setattr(model, REQUEST, (vars(model)[ATTACHED][0], request, self.weight_only))

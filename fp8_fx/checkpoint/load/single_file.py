@@ -16,7 +16,7 @@ from fp8_fx.checkpoint.producers import comfyui, read_config
 from fp8_fx.checkpoint.producers.comfyui import PREFIX
 from fp8_fx.checkpoint.quant_config import QuantConfig
 from fp8_fx.checkpoint.scaled_entry import ScaledEntry
-from fp8_fx.model.catalog import Catalog
+from fp8_fx.model.catalog import Catalog, listed
 from fp8_fx.model.defaults import is_diffusers
 from fp8_fx.warning import warn
 
@@ -59,7 +59,7 @@ def _as_checkpoint(tensors: list[ScaledEntry]) -> tuple[dict[str, Entry], QuantC
 
 
 def _warn(note: str, which: list[str]) -> None:
-    warn(f"fp8_fx {note}: {names.listed(which)}.")
+    warn(f"fp8_fx {note}: {listed(which)}.")
 
 
 def _is_prefixed(tensors: Collection[str]) -> bool:
@@ -106,7 +106,7 @@ def _derive(name: str, derivation: Derivation, tensors: Mapping[str, ScaledEntry
     encodings = {tensor.encoding for tensor in sources.values()}
     if any(encodings) and (len(encodings) > 1 or not derivation.moves_rows):
         raise ValueError(
-            f"diffusers rearranges {names.listed(sources)} into {name!r}, in a way that codes "
+            f"diffusers rearranges {listed(sources)} into {name!r}, in a way that codes "
             "and scales cannot follow."
         )
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fp8_fx.checkpoint import names
 from fp8_fx.checkpoint.quant_config import BAR_GROUP, ONLY_OURS, Encoding
 from fp8_fx.formats.format import E4M3
+from fp8_fx.model.catalog import listed
 from fp8_fx.model.siblings import fused_groups
 from fp8_fx.warning import warn
 
@@ -143,4 +143,4 @@ def warn_of(objections: Objections) -> None:
         start = f"fp8_fx tells {reader} to refuse this checkpoint, because it"
         if reader == ALL:
             start = "Readers other than fp8_fx are told to refuse this checkpoint, because they"
-        warn(f"{start} would {fault}: {names.listed(layers)}.")
+        warn(f"{start} would {fault}: {listed(layers)}.")

@@ -15,10 +15,10 @@ from typing import Any
 
 from fp8_fx.checkpoint import config_id, files, hub
 from fp8_fx.checkpoint.json_fields import typed
-from fp8_fx.checkpoint.names import listed
 from fp8_fx.checkpoint.quant_config import OURS
 from fp8_fx.checkpoint.save import writing
 from fp8_fx.checkpoint.save.configs import QUANTIZATION_KEYS, without_quantization
+from fp8_fx.model.catalog import listed
 from fp8_fx.warning import warn
 
 _BACKUP = "fp8_fx-replaced"

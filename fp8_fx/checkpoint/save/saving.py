@@ -5,6 +5,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +13,15 @@ from torch import Tensor, nn
 
 from fp8_fx.checkpoint import config_id, extras, files, hub, huggingface, names
 from fp8_fx.checkpoint.files import Entry
-from fp8_fx.checkpoint.quant_config import OURS, any_expert
+from fp8_fx.checkpoint.producers import compressed_tensors
+from fp8_fx.checkpoint.quant_config import OURS, QuantConfig, any_expert
 from fp8_fx.checkpoint.save import configs, readers, replacing, writing
 from fp8_fx.checkpoint.save.compressed_tensors import CompressedWriter
 from fp8_fx.checkpoint.sources import Source, sources_to_write
 from fp8_fx.compat.sharding import is_sharded
 from fp8_fx.formats.format import Quantized
 from fp8_fx.formats.schemes import Setting
-from fp8_fx.model.catalog import Catalog, Place, is_transposed
+from fp8_fx.model.catalog import Catalog, Place, is_transposed, listed
 from fp8_fx.model.defaults import is_pretrained
 from fp8_fx.warning import warn
 from fp8_fx.weights.tensor import FP8Weight
@@ -100,6 +102,18 @@ def save(
         replacing.replace(old, scratch, weights)
 
 
+def config_of(model: nn.Module) -> QuantConfig | None:
+    """What a load would read from the config that `save` writes for the model as it is now."""
+    catalog = Catalog({"": model})
+    places = names.places_of(catalog)
+    compressed = CompressedWriter(lambda name, tensor: None, packs_int8=is_pretrained(model))
+    ignored, _ = _write_tensors(catalog, places, _contents(catalog, places, {}), compressed)
+    config = compressed.config(ignored, None, lambda layers: [])
+    if config is None:
+        return None
+    return replace(compressed_tensors.read(config), exact_scales=compressed.exact_scales)
+
+
 def _more_targets(catalog: Catalog, layers: list[str]) -> list[str]:
     """Patterns for the other names under which readers look for these layers."""
     in_any_class = huggingface.target_in_any_class(catalog.modules[""], catalog.names, layers)
@@ -111,7 +125,7 @@ def _warn_of_other_readers(objections: readers.Objections, compressed: Compresse
     if compressed.run_weight_only:
         warn(
             "Readers other than fp8_fx run these weight-only, as NVFP4 without calibration: "
-            f"{names.listed(compressed.run_weight_only)}."
+            f"{listed(compressed.run_weight_only)}."
         )
 
 
