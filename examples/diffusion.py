@@ -12,7 +12,7 @@ model = DiTTransformer2DModel(
 )
 model.eval().to(device)
 
-fp8_fx.configure(model, {"*.norm1": None, "proj_out_*": None, "transformer_blocks.0": None})
+fp8_fx.configure(model, {"*.norm1": None, "transformer_blocks.0": None})
 for block in model.transformer_blocks:
     block.compile(backend="fp8_fx")
 

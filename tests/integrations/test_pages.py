@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import diffusers
 import pytest
@@ -10,8 +11,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.checkpoint.helpers import E4M3, schemes_in, settings
-from tests.helpers import assert_matches, fp8_linear, launch_count, snippets
+import fp8_fx
+from tests.checkpoint.helpers import E4M3, bits, schemes_in, settings
+from tests.helpers import assert_matches, fp8_linear, launch_count, schemes, snippets
 from tests.integrations.test_diffusers import pipeline
 from tests.models import tiny
 
@@ -24,13 +26,30 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_transformers(capsys):
+@pytest.fixture
+def _language_model():
     for each in (tiny.llama(), tiny.tokenizer()):
         each.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    scope, before = {}, launch_count()
-    exec("\n".join(snippets("docs/transformers.md")), scope)
-    assert launch_count() > before and len(settings(scope["model"])) == 7
-    assert "FP8Weight(rowwise)" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("_language_model")
+def test_transformers(capsys):
+    scope, (*loading, training) = {}, snippets("docs/transformers.md")
+    for snippet in loading:
+        exec(snippet, scope)
+    assert len(settings(scope["model"])) == 7 and "FP8Weight(rowwise)" in capsys.readouterr().out
+    exec(training, scope)
+    assert list(schemes(scope["model"]).values()).count("rowwise") == 7
+    again = fp8_fx.from_pretrained("smollm-tuned")
+    assert bits(again) == bits(scope["model"])
+    assert any("lora_B" in name and weight.any() for name, weight in again.named_parameters())
+
+
+@pytest.mark.usefixtures("_language_model")
+def test_judging(capsys):
+    scope = {}
+    exec(snippets("docs/judging.md")[0], scope)
+    assert 0 < scope["result"].kl < 0.1 and "Top-1 agreement" in capsys.readouterr().out
 
 
 def test_diffusers(monkeypatch):
@@ -59,7 +78,7 @@ def test_diffusers(monkeypatch):
     lora = {f"transformer.{layer}.lora_A.weight": down, f"transformer.{layer}.lora_B.weight": up}
     save_file(lora, "style.safetensors")
 
-    scope, (convert, load, single_file) = {}, snippets("docs/diffusers.md")
+    scope, (convert, load, with_config, single_file, calibrate) = {}, snippets("docs/diffusers.md")
     exec(convert, scope)
     merged = scope["pipe"].transformer.get_submodule(layer).weight
     expected = source.transformer.get_submodule(layer).weight + up @ down
@@ -67,12 +86,21 @@ def test_diffusers(monkeypatch):
 
     before = launch_count()
     exec(load, scope)
-    assert launch_count() > before and f"{layer}.base_layer.weight" in settings(scope["denoiser"])
+    assert launch_count() > before
+    assert f"{layer}.base_layer.weight" in settings(scope["pipe"].transformer)
     with pytest.raises(RuntimeError, match="Merge adapters"):
         scope["pipe"].fuse_lora()
 
+    exec(with_config, scope)
+    assert schemes_in(scope["pipe"].transformer) == {"int8"}
+
     exec(single_file, scope)
     assert schemes_in(scope["denoiser"]) == {"weight_only"}
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fp8_fx keeps plain rounding")  # Few tokens reach some.
+        exec(calibrate, scope)
+    assert schemes_in(scope["pipe"].transformer) == {"nvfp4_weight_only"}
 
 
 def exported():

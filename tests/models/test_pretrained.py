@@ -42,7 +42,9 @@ def bench_of(name):
 
 @functools.cache
 def kl_of(name, label):
-    return bench_of(name).kl(bench_of(name).quantized(METHODS[label]))
+    kl = bench_of(name).kl(bench_of(name).quantized(METHODS[label]))
+    print(f"KL of {name}, {label}: {kl:.4f}")
+    return kl
 
 
 @pytest.mark.accuracy
