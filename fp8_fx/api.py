@@ -23,13 +23,8 @@ from fp8_fx.reporting.gathering import gather
 from fp8_fx.reporting.report import Report
 from fp8_fx.warning import warn
 from fp8_fx.weights.codes import guard
-from fp8_fx.weights.convert import (
-    WeightQuantizer,
-    plan_conversion,
-    quantize_in_place,
-    requantize,
-    warn_of_leftovers,
-)
+from fp8_fx.weights.convert import WeightQuantizer, quantize_in_place, requantize
+from fp8_fx.weights.selection import plan_conversion, warn_of_leftovers
 from fp8_fx.weights.tensor import FP8Weight
 
 Model = TypeVar("Model")  # a module or a pipeline

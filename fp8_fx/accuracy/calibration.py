@@ -29,8 +29,9 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place
 from fp8_fx.model.recipe import RecipeLike
 from fp8_fx.warning import warn
-from fp8_fx.weights.convert import WeightQuantizer, add_bias, plan_conversion, restore_changed
+from fp8_fx.weights.convert import WeightQuantizer, add_bias, restore_changed
 from fp8_fx.weights.packing import oriented, prepare
+from fp8_fx.weights.selection import plan_conversion
 from fp8_fx.weights.sharing import shared_scales, sharing_groups
 from fp8_fx.weights.tensor import FP8Weight
 

@@ -26,8 +26,8 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import ATTACHED, Catalog, Place, is_transposed
 from fp8_fx.model.siblings import fused_groups
 from fp8_fx.warning import warn
-from fp8_fx.weights.convert import obstacle, plan_conversion
 from fp8_fx.weights.packing import misfit, oriented
+from fp8_fx.weights.selection import obstacle, plan_conversion
 
 _MIXED = ("nvfp4", "rowwise")  # what a budget chooses among, besides None
 _Trials = Callable[[Selected], Sequence[Setting]]  # the settings in which to score a weight

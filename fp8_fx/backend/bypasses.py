@@ -8,7 +8,7 @@ from fp8_fx.compat.hosts import compiled_decode_step
 from fp8_fx.model import records
 from fp8_fx.model.records import Reason
 from fp8_fx.warning import warn
-from fp8_fx.weights.convert import plan_conversion
+from fp8_fx.weights.selection import plan_conversion
 
 _CONVERT = "Call fp8_fx.quantize_(model) first: a converted model is quantized uncompiled too."
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.integrations.methods import adapt
 from fp8_fx.model.catalog import Catalog, is_transposed
-from fp8_fx.weights.convert import assign, quantize_in_place, warn_of_leftovers
+from fp8_fx.weights.convert import assign, quantize_in_place
 from fp8_fx.weights.packing import quantize_weight
+from fp8_fx.weights.selection import warn_of_leftovers
 from fp8_fx.weights.tensor import FP8Weight
 
 

@@ -10,7 +10,7 @@ from fp8_fx.formats.schemes import Setting
 from fp8_fx.integrations.arrivals import converted, finish_loading
 from fp8_fx.integrations.placement import refuse_disk
 from fp8_fx.model.catalog import attach, join
-from fp8_fx.weights.convert import plan_conversion
+from fp8_fx.weights.selection import plan_conversion
 from fp8_fx.weights.sharing import sharing_groups
 
 

@@ -122,7 +122,8 @@ def _load_pipeline(
     import diffusers
 
     options = {key: value for key, value in options.items() if key not in (*hub.OPTIONS, *_IMPLIED)}
-    dtype = dtype or options.pop("torch_dtype", None)
+    older_dtype = options.pop("torch_dtype", None)
+    dtype = dtype or older_dtype
     index = files.read_json(folder / hub.PIPELINE)
     listed = {name: x for name, x in index.items() if isinstance(x, list) and name not in options}
     if not hasattr(diffusers, str(index.get(DIFFUSERS_CLASS_KEY))) or any(folder.glob("*/*.py")):
@@ -141,7 +142,7 @@ def _load_pipeline(
             )
     loaded = [model for _, model in sorted(components.items(), reverse=True) if model is not None]
     options = {"use_safetensors": True, **options, "trust_remote_code": False}
-    options["torch_dtype"] = loaded[0].dtype if loaded else dtype
+    options["dtype"] = loaded[0].dtype if loaded else dtype
     return diffusers.DiffusionPipeline.from_pretrained(folder, **components, **options)
 
 

@@ -21,8 +21,8 @@ from fp8_fx.integrations.arrivals import converted, finish_loading
 from fp8_fx.integrations.placement import refuse_disk
 from fp8_fx.model.catalog import attach, join
 from fp8_fx.model.recipe import Recipe, RecipeLike, as_entries
-from fp8_fx.weights.convert import plan_conversion
 from fp8_fx.weights.packing import tensor_scale
+from fp8_fx.weights.selection import plan_conversion
 from fp8_fx.weights.sharing import sharing_groups
 
 

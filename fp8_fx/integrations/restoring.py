@@ -17,6 +17,7 @@ from fp8_fx.weights import convert
 from fp8_fx.weights.codes import refuse_codes
 from fp8_fx.weights.layers import Method, NVFP4Linear
 from fp8_fx.weights.packing import quantize_weight
+from fp8_fx.weights.selection import is_convertible
 from fp8_fx.weights.tensor import FP8Weight
 
 _HOOKS = (refuse_codes, convert.convert_assigned, convert.clear_added_bias, convert.adopt_converted)
@@ -65,7 +66,7 @@ def _tie_again(model: nn.Module) -> None:
     )
     for name, followed in huggingface.tied_names(model).items():
         head, table = parameters.get(name), parameters.get(followed)
-        if not isinstance(head, FP8Weight) or table is None or not convert.is_convertible(table):
+        if not isinstance(head, FP8Weight) or table is None or not is_convertible(table):
             continue
         if table.shape == head.shape and not is_sharded(table):
             codes = quantize_weight(table, head.setting.weight_format).codes

@@ -15,8 +15,8 @@ from fp8_fx.model.roots import module_behind
 from fp8_fx.ops.usage import usage_of
 from fp8_fx.reporting.report import Report
 from fp8_fx.tuning import cost
-from fp8_fx.weights.convert import obstacle
 from fp8_fx.weights.packing import caveat, oriented
+from fp8_fx.weights.selection import obstacle
 from fp8_fx.weights.tensor import FP8Weight
 
 _UNSEEN = Reason(

@@ -35,7 +35,7 @@ from fp8_fx.weights.packing import oriented, prepare, quantize_weight, write
 from fp8_fx.weights.products import PRODUCTS, nested_product
 
 FORMAT_VERSION = 2
-_OTHER_PRODUCTS = ("linear", "matmul", "mv", "addmv", "baddbmm", "addbmm", "convolution")
+_OTHER_PRODUCTS = ("linear", "matmul", "addmv", "baddbmm", "addbmm", "convolution")
 _NOT_ONE_ARRAY = (
     "A quantized weight is several tensors, codes and scales, so it has no single array of bytes. "
     "Save it with fp8_fx.save or torch.save. Offload it to the CPU, not to disk, or give the "

@@ -129,7 +129,8 @@ def test_parts_that_are_compiled_already_are_seen_through():
 
 
 def test_a_quantized_model_has_nothing_to_compare_with():
-    report = fp8_fx.explain(fp8_fx.quantize_(mlp(8, 8)))(torch.randn(3, 8))
+    with pytest.warns(UserWarning, match=r"Use fp8_fx\.compare"):
+        report = fp8_fx.explain(fp8_fx.quantize_(mlp(8, 8)))(torch.randn(3, 8))
     assert (report.layers["0"].scheme, report.layers["0"].snr) == ("rowwise", None)
     assert report.output_error is None
 

@@ -2,12 +2,14 @@
 
 import copy
 import json
+import shutil
 import warnings
 
 import accelerate
 import diffusers
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 
 import fp8_fx
 from fp8_fx.formats.format import Quantized
@@ -223,3 +225,22 @@ def test_calibration_sees_every_denoising_step(method, monkeypatch):
         fp8_fx.quantize_(denoiser, calibration=steps, method=method)
     assert len(steps) == 3 and bits(made.transformer) == bits(denoiser)
     assert denoiser.transformer_blocks[0].attn.to_q.weight.input_scale is not None
+
+
+def test_a_pipeline_on_the_hub_is_fetched_without_its_other_files(tmp_path, monkeypatch):
+    remote, cache = tmp_path / "remote", tmp_path / "cache"
+    (made := pipeline()).save_pretrained(remote)
+    for unwanted in ("whole.safetensors", "vae/diffusion_pytorch_model.bin"):
+        (remote / unwanted).touch()
+
+    def download(name, allow_patterns):
+        files = [x.relative_to(remote).as_posix() for x in remote.rglob("*") if x.is_file()]
+        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (cache / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(remote / file, cache / file)
+        return str(cache)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    loaded = fp8_fx.from_pretrained("team/pipeline", device=DEVICE)
+    assert torch.equal(picture(loaded), picture(fp8_fx.quantize_(made).to(DEVICE)))
+    assert not (cache / "whole.safetensors").exists() and not any(cache.rglob("*.bin"))

@@ -69,7 +69,7 @@ def test_a_shared_weight_counts_once():
 
 
 def test_a_converted_weight_that_is_only_dequantized_is_not_in_fp8():
-    model = fp8_fx.quantize_(Layer(lambda m, x: torch.mv(m.fc.weight, x[0]), fc=nn.Linear(16, 8)))
+    model = fp8_fx.quantize_(Layer(lambda m, x: m.fc.weight[:, :8] @ x.T[:8], fc=nn.Linear(16, 8)))
     model(X)
     assert share(model) == 0 and "dequantized" in fp8_fx.report(model).layers["fc"].reason
 

@@ -27,8 +27,9 @@ from fp8_fx.compat.sharding import is_sharded, is_under_fsdp, local, local_indic
 from fp8_fx.formats.schemes import Setting
 from fp8_fx.model.catalog import Catalog, Place, is_linear, is_transposed, join, listed
 from fp8_fx.model.defaults import is_pretrained
-from fp8_fx.weights.convert import ADDED_BIAS, is_convertible
+from fp8_fx.weights.convert import ADDED_BIAS
 from fp8_fx.weights.packing import misfit, tensor_scale
+from fp8_fx.weights.selection import is_convertible
 from fp8_fx.weights.sharing import sharing_groups
 from fp8_fx.weights.tensor import FP8Weight
 
