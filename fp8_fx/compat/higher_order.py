@@ -4,8 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch._dynamo import guards
 from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
+
+_METADATA_GUARD = "TENSOR_SUBCLASS_METADATA_MATCH"
 
 
 class Passing(NamedTuple):
@@ -78,3 +81,18 @@ def allow_as_operand(subclass: type) -> None:
         return found
 
     utils._collect_fake_inputs = collect_inner
+
+
+def check_type_before_reuse() -> None:
+    """To reuse a region's trace, Dynamo compares a subclass's metadata, at times before its type.
+
+    It would then fail on a block that has a plain weight where the traced one has a converted one.
+    """
+    checks = getattr(guards, "GUARD_VALUE_DISPATCH", {})  # torch 2.11 traces each call anew.
+    if (check := checks.get(_METADATA_GUARD)) is None:
+        return
+
+    def matches(value: object, expected: object) -> bool:
+        return hasattr(value, "__tensor_flatten__") and check.eval_fn(value, expected)
+
+    checks[_METADATA_GUARD] = check._replace(eval_fn=matches)

@@ -10,7 +10,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8_fx.compat.higher_order import Passing, allow_as_operand, intercept_calls
+from fp8_fx.compat.higher_order import (
+    Passing,
+    allow_as_operand,
+    check_type_before_reuse,
+    intercept_calls,
+)
 from fp8_fx.formats.format import Quantized, as_bytes
 from fp8_fx.weights.tensor import FP8Weight
 
@@ -71,4 +76,5 @@ def _taking_plain(
 
 
 allow_as_operand(FP8Weight)
+check_type_before_reuse()
 intercept_calls(_unpack_weights)

@@ -124,7 +124,8 @@ def transformers_plans_and_experts(mesh, folder):
     path, whole = folder / f"mixtral{mesh.get_rank()}", tiny.mixtral()
     write(path, whole.state_dict(), **whole.config.to_dict())
     model = tiny.sharded_by_transformers(path, experts=True)
-    fp8_fx.save(fp8_fx.quantize_(whole, {"*": "nvfp4_weight_only"}), path)
+    with pytest.warns(UserWarning, match="tells transformers to refuse"):
+        fp8_fx.save(fp8_fx.quantize_(whole, {"*": "nvfp4_weight_only"}), path)
     assert_holds_its_slices(fp8_fx.load(model, path), whole)
     assert_matches(logits(model), logits(whole))
 

@@ -205,6 +205,26 @@ def test_a_shared_region_is_rewritten_once_for_each_recipe(converted):
     ]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("spared", [0, 1])
+@torch.no_grad()
+def test_a_region_with_a_plain_and_a_converted_weight(spared, order, monkeypatch):
+    """Dynamo checks a region's guards in an order that differs from process to process."""
+    tracing = pytest.importorskip("torch._dynamo.variables.invoke_subgraph")
+    is_reusable = tracing.is_reusable
+
+    def in_order(tx, condition, *rest):
+        condition.guards.sort(key=lambda each: "METADATA" in each[-1].create_fn_name())
+        condition.guards[:] = condition.guards[::order]
+        return is_reusable(tx, condition, *rest)
+
+    monkeypatch.setattr(tracing, "is_reusable", in_order)
+    layers, x = nn.ModuleList(nn.Linear(32, 32) for _ in range(2)), torch.randn(3, 32)
+    model = Layer(lambda m, x: region(m.layers[1], region(m.layers[0], x)), layers=layers)
+    expected = simulate(nn.Sequential(*layers), x, spared=[layers[spared].weight])
+    assert_close(compiled(fp8_fx.quantize_(model, {f"layers.{spared}": None}))(x), expected)
+
+
 @torch.no_grad()
 def test_static_scales_are_each_blocks_own():
     blocks = nn.ModuleList(Block() for _ in range(3))
