@@ -1,10 +1,11 @@
-"""Every private attribute of transformers, diffusers and accelerate that the package uses.
+"""Every private attribute of the hosts, accelerate and compressed-tensors that the package uses.
 
 Nothing here imports them. An attribute that the host always defines is read without a default, so
 that a renamed one is an error. tests/integrations/test_hosts.py has a test of each.
 """
 
 import re
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,20 @@ def has_accelerate_hook(module: nn.Module) -> bool:
 def is_offloaded(module: nn.Module | None) -> bool:
     """Whether an accelerate hook brings the module's weights in for each call."""
     return _offloads(getattr(module, "_hf_hook", None))
+
+
+def unwrap_decompressed(module: nn.Module) -> None:
+    """Make an ordinary layer of one that compressed-tensors has loaded and decompressed.
+
+    It keeps its scales and a `forward` that rounds. It also copies an assigned weight into the old
+    one, so a converted weight would become plain values without a word.
+    """
+    if getattr(module, "quantization_status", None) != "decompressed":
+        return
+    library = sys.modules["compressed_tensors"]
+    library.offload.remove_dispatch(module, onload_tensors=True)
+    library.quantization.QuantizationMetadata.clear_quantization(module)
+    del module.quantization_status
 
 
 def _offloads(hook: object) -> bool:

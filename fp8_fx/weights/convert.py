@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from fp8_fx.compat.hosts import unwrap_decompressed
 from fp8_fx.compat.modules import has_load_hook
 from fp8_fx.compat.sharding import local, sharded_like
 from fp8_fx.formats.format import Quantized
@@ -137,6 +138,7 @@ def install(
 
 def assign(holder: nn.Module, attribute: str, weight: nn.Parameter) -> None:
     """Give a module a converted weight, and what it needs to load, move and print as converted."""
+    unwrap_decompressed(holder)
     if not has_load_hook(holder, convert_assigned):
         holder.register_load_state_dict_pre_hook(convert_assigned)
     override_layer(holder)

@@ -248,3 +248,19 @@ def test_a_loaded_model_matches_the_fp8_reference(source):
     original, x = AutoModelForCausalLM.from_pretrained(source), tiny.tokens()
     expected = simulate(original, x, spared=tiny.heads(original)).logits
     assert_matches(compiled(with_config(source))(x).logits, expected)
+
+
+@pytest.mark.parametrize("scheme", ["rowwise", "blockwise_weight_only"])
+@pytest.mark.parametrize("how", ["load", "quantize_"])
+def test_a_model_that_compressed_tensors_has_decompressed(how, scheme, tmp_path):
+    fp8_fx.save(saved := fp8_fx.quantize_(tiny.llama(), scheme), tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    model.hf_quantizer.compressor.decompress_model(model)
+    if how == "load":
+        fp8_fx.load(model, tmp_path)
+    else:
+        values = {name: model.get_parameter(name) for name in settings(saved)}
+        fp8_fx.dequantize_(saved).load_state_dict(values, strict=False)
+        for each in (model, saved):
+            fp8_fx.quantize_(each, "int8")
+    assert bits(model) == bits(saved) and torch.equal(logits(model), logits(saved))

@@ -15,6 +15,7 @@ from fp8_fx.checkpoint.load.planning import LoadPlan, plan_load
 from fp8_fx.checkpoint.load.settings import SettingChooser
 from fp8_fx.checkpoint.producers import read_config
 from fp8_fx.checkpoint.quant_config import OURS, QuantConfig
+from fp8_fx.compat.hosts import unwrap_decompressed
 from fp8_fx.compat.sharding import meshes_of
 from fp8_fx.model.catalog import Catalog, listed
 from fp8_fx.model.records import forget
@@ -29,6 +30,7 @@ def load(model: nn.Module, path: Path) -> None:
             entries, quant = single_file.read(model, entries, metadata, path.parent)
         else:
             quant = read_config(path if path.is_dir() else path.parent, metadata)
+        model.apply(unwrap_decompressed)
         planned = plan(model, entries, quant)
         warn_of_unused(planned)
         run(planned)
