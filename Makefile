@@ -53,7 +53,8 @@ test-vllm: $(VLLM_VENV)/installed
 test-versions: $(addprefix test-torch-,$(TORCH_VERSIONS))
 
 test-torch-%: .venv-torch%/installed
-	.venv-torch$*/bin/python $(PYTEST) tests/test_everyday.py tests/released tests/test_compat.py $(ARGS)
+	.venv-torch$*/bin/python $(PYTEST) tests/test_everyday.py tests/released tests/test_compat.py \
+		tests/passes/test_regions.py $(ARGS)
 	.venv-torch$*/bin/python -m tests.stand_in $(PYTEST) -m everyday tests/stand_in $(ARGS)
 
 lint: $(VENV)/installed-dev

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch._dynamo import guards
+from torch._dynamo.variables import higher_order_ops
 from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 
@@ -67,20 +68,29 @@ def intercept_calls(change: Callable[[Passing, tuple[Any, ...]], tuple[Any, ...]
 
 
 def allow_as_operand(subclass: type) -> None:
-    """Older versions of Dynamo fail on any tensor subclass when they look for aliased operands."""
-    collect = utils._collect_fake_inputs
+    """Some versions of Dynamo fail on any tensor subclass when they look for aliased operands."""
+    collect, storages_of = utils._collect_fake_inputs, higher_order_ops.get_tensor_storages
 
     def collect_inner(inputs: Sequence[Any]) -> list[Any]:
         found = []
         for item in inputs:
             value: Any = getattr(getattr(item, "node", item), "meta", {}).get("example_value")
             if type(value) is subclass:
-                found += [getattr(value, name) for name in value.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+                found += _inner_tensors(value)
             else:
                 found += collect([item])
         return found
 
+    def inner_storages(tensor: Any) -> set[Any]:
+        parts = _inner_tensors(tensor) if type(tensor) is subclass else [tensor]
+        return {storage for part in parts for storage in storages_of(part)}
+
     utils._collect_fake_inputs = collect_inner
+    higher_order_ops.get_tensor_storages = inner_storages
+
+
+def _inner_tensors(wrapper: Any) -> list[Any]:
+    return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
 
 
 def check_type_before_reuse() -> None:
