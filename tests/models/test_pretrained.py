@@ -125,5 +125,6 @@ def test_encoders_and_encoder_decoders(name):
     # One flipped rounding spreads through a deep model, so only the size of the error is stable.
     assert 0.5 < (got - exact).norm() / (simulated - exact).norm() < 1.5
     assert list(schemes(fast).values()).count("rowwise") == layers
-    assert {x.reason for x in fp8_fx.report(fast).layers.values()} <= {None, "it is a convolution"}
+    reasons = {None, "it is a convolution", "the model lists it in _keep_in_fp32_modules"}
+    assert {x.reason for x in fp8_fx.report(fast).layers.values()} <= reasons
     assert not fp8_fx.report(fast).graph_breaks

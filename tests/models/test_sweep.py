@@ -95,6 +95,9 @@ def test_an_architecture(name, tmp_path):
     assert 0 < rounding < 0.2
 
     linears = [y for x, y in model.named_parameters() if y.ndim > 1 and not NO_LINEARS.search(x)]
+    if name == "t5":  # It lists `wo` in _keep_in_fp32_modules.
+        kept = {id(y) for x, y in model.named_parameters() if x.endswith(".wo.weight")}
+        linears = [each for each in linears if id(each) not in kept]
     converted = sum(each.numel() for each in linears if isinstance(each, FP8Weight))
     assert converted >= 0.98 * sum(each.numel() for each in linears)
     layers = fp8_fx.report(model).layers.values()
