@@ -185,6 +185,10 @@ def simulate(model, *args, spared=(), scheme="rowwise", **kwargs):
         return model(*args, **kwargs)
 
 
+def distance(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
 def assert_matches(got, expected, size=None):
     """Within rounding, which is far closer than the unquantized result would be.
 

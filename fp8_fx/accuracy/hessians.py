@@ -78,6 +78,14 @@ def _group_siblings(seen: Mapping[Place, Inputs]) -> dict[Place, _Siblings]:
     return found
 
 
+def _finish_and_use(
+    siblings: _Siblings, use: Callable[[Place, Mapping[int, Tensor]], None]
+) -> None:
+    hessians = siblings.finish()
+    for place in siblings.places:
+        use(place, hessians)
+
+
 def _adding(
     catalog: Catalog, pending: Mapping[Place, _Siblings], batch: Batch, enter: Enter
 ) -> Callable[[Observation], Tensor]:
@@ -119,9 +127,7 @@ def gather_in_passes(
             ):
                 batch.run(model)
         for siblings in pending.values():
-            hessians = siblings.finish()
-            for place in siblings.places:
-                use(place, hessians)
+            _finish_and_use(siblings, use)
 
 
 def gather_hessians(
@@ -144,10 +150,7 @@ def gather_hessians(
             batch.run(replica)
 
     def hand_on(first: Place) -> None:
-        siblings = pending.pop(first)
-        hessians = siblings.finish()
-        for place in siblings.places:
-            use(place, hessians)
+        _finish_and_use(pending.pop(first), use)
 
     runs = [functools.partial(run, replica_of(model, None, constants), batch) for batch in batches]
     with isolated(model), contextlib.closing(in_lockstep(runs)) as blocks:

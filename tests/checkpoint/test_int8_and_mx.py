@@ -10,12 +10,8 @@ from torch import nn
 
 import fp8_fx
 from tests.checkpoint.helpers import schemes_in
-from tests.helpers import compiled, launch_count
+from tests.helpers import compiled, distance, launch_count
 from tests.models import tiny
-
-
-def distance(got, expected):
-    return float((got - expected).norm() / expected.norm())
 
 
 def written_by_compressed_tensors(preset, folder):

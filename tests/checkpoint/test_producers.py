@@ -26,12 +26,8 @@ from tests.checkpoint.helpers import (
     write,
 )  # fmt: skip
 from tests.checkpoint.test_samples import assert_logits_match
-from tests.helpers import compiled, schemes
+from tests.helpers import compiled, distance, schemes
 from tests.models import tiny
-
-
-def distance(got, expected):
-    return float((got - expected).norm() / expected.norm())
 
 
 def edit_json(file, edit):

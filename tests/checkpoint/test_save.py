@@ -22,7 +22,7 @@ from tests.checkpoint.helpers import (
     schemes_in,
     write,
 )
-from tests.helpers import mlp
+from tests.helpers import distance, mlp
 from tests.models import tiny
 
 SETTINGS = [
@@ -183,10 +183,6 @@ def test_loading_the_original_clears_a_bias_from_calibration(restored, tmp_path)
 def read_by_transformers(folder):
     pytest.importorskip("compressed_tensors")
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def distance(got, expected):
-    return float((got - expected).norm() / expected.norm())
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import transformers
 import fp8_fx
 from fp8_fx.weights.tensor import FP8Weight
 from tests.checkpoint.helpers import bits
-from tests.helpers import compiled
+from tests.helpers import compiled, distance
 
 pytestmark = pytest.mark.slow
 
@@ -77,10 +77,6 @@ def inputs_of(model):
     tokens = torch.randint(1, 100, (2, 24))  # enough to reach every expert
     keys = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
     return dict.fromkeys(keys, tokens)
-
-
-def distance(got, expected):
-    return float((got - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
